@@ -93,6 +93,73 @@ def test_a_long_file_among_many_notes_is_never_held_out_whole(tmp_path):
         assert counts[1] / sum(counts) == pytest.approx(0.1, abs=0.03)
 
 
+@pytest.mark.parametrize(("notes", "split"), [(20, "tail"), (60, "document")])
+def test_a_passage_that_two_notes_or_an_export_share_is_never_on_both_sides(tmp_path, notes, split):
+    passages = paragraphs(6 * notes)
+    for number in range(notes):
+        (tmp_path / f"{number}.md").write_text("\n\n".join(passages[6 * number :][:6]), "utf-8")
+    export = [{"text": "Copied:\n\n" + "\n\n".join(passages[start::notes])} for start in range(notes)]
+    (tmp_path / "export.json").write_text(json.dumps(export))
+    settings = TINY | {"data.validation": 0.2}
+    assert prepared([tmp_path], settings).recipe.data.split == split
+    texts = split_texts([tmp_path], settings)
+    held_out = [passage for passage in passages if passage in texts["validation"]]
+    assert held_out
+    assert not [passage for passage in held_out if passage in texts["train"]]
+
+
+UNRELATED = {
+    "budget.csv": b"date,item,amount\n2026-01-01,text books,3.50\n",
+    "excel.csv": "Größe;Preis\n1;3 €\n".encode("cp1252"),
+    "empty.tsv": b"",
+    "events.jsonl": b'{"level": "info"}\n',
+    "package.json": b'{\n  "name": "x"\n}',
+    "tsconfig.json": b'{\n  // a comment\n  "context": 1\n}',
+    "points.json": b"[[1, 2], [3, 4]]",
+    "scan.pdf": b"%PDF",
+}
+
+
+@pytest.mark.parametrize("name", UNRELATED)
+def test_a_folder_gives_its_json_and_names_what_is_not_data(book, tmp_path, caplog, name):
+    (tmp_path / "journal.json").write_text(json.dumps([{"text": "From an array."}], indent=2))
+    (tmp_path / "clip.JSON").write_text(json.dumps({"title": "x", "text": "From one record."}, indent=2))
+    clean = split_texts([tmp_path])
+    assert "From an array." in clean["train"]
+    assert "From one record." in clean["train"]
+    (tmp_path / name).write_bytes(UNRELATED[name])
+    assert split_texts([tmp_path]) == clean
+    assert caplog.messages == [f"left out (not text, or with no text field): {name}"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("cut.json", b'[{"text": "a"}, {"te', "line 1, column 18"),
+        ("wide.csv", "text\nnote\n".encode("utf-16"), "not utf-8"),
+        ("late.jsonl", b'{"text": "a"}\n{"body": "b"}', "line 2: no field"),
+    ],
+)
+def test_damaged_data_in_a_folder_is_not_taken_for_something_else(book, tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(InputError, match=f"{name}.*{message}"):
+        prepared([tmp_path])
+
+
+def test_a_folder_with_no_text_field_says_how_to_name_one(tmp_path):
+    write_jsonl(tmp_path / "a.jsonl", [{"body": text} for text in paragraphs()])
+    with pytest.raises(InputError, match=r"data\.column.*it has body"):
+        prepared([tmp_path])
+    assert "candle" in split_texts([tmp_path], TINY | {"data.column": "body"})["train"]
+
+
+def test_the_larger_part_decides_between_text_and_conversations(book, tmp_path):
+    for count, pack, prompt in ((2, True, ""), (200, False, "q0")):
+        write_jsonl(tmp_path / "faq.jsonl", [{"messages": exchange(f"q{n}", "a")} for n in range(count)])
+        recipe = prepared([tmp_path]).recipe
+        assert (recipe.data.pack, recipe.evaluation.prompt) == (pack, prompt)
+
+
 def test_a_model_of_books_starts_an_empty_prompt_at_a_line_break(book):
     starts = [Encoder(prepared([book], TINY | {"data.documents": d}).tokenizer_files).start for d in ("files", "lines")]
     assert starts == [ord("\n"), 256]
@@ -278,6 +345,26 @@ def test_each_recipe_loads_also_as_notepad_saves_it(tmp_path, path):
 
 
 @pytest.mark.parametrize(
+    ("assignment", "value"),
+    [
+        ("lora.targets=q_proj", ["q_proj"]),
+        ("lora.targets=q_proj, v_proj", ["q_proj", "v_proj"]),
+        ("lora.targets=[q_proj,v_proj]", ["q_proj", "v_proj"]),
+        ("model.hidden=256", [256]),
+        ("model.hidden=[]", []),
+        ("optimizer.betas=0.8,0.9", [0.8, 0.9]),
+        ("data.sources=a, b.txt", ["a, b.txt"]),
+    ],
+)
+def test_a_list_may_be_typed_as_a_shell_leaves_it(assignment, value):
+    assert load_recipe(None, parse_overrides([assignment])).settings()[assignment.partition("=")[0]] == value
+
+
+def test_none_reopens_a_key_that_a_recipe_sets():
+    assert "model.context" not in load_recipe("science", parse_overrides(["model.context=none"])).settings(True)
+
+
+@pytest.mark.parametrize(
     ("assignment", "message"),
     [
         ("layers=2", "did you mean model.layers"),
@@ -285,7 +372,7 @@ def test_each_recipe_loads_also_as_notepad_saves_it(tmp_path, path):
         ("optimizer.lr=0,01", "optimizer.lr = '0,01'.*number"),
         ("optimizer.lr=nan", "finite"),
         ("train.steps", "KEY=VALUE"),
-        ("model.hidden=256", r"a list, such as \[256\]"),
+        ("model.hidden=256,wide", "model.hidden = '256,wide'.*integer"),
     ],
 )
 def test_a_bad_setting_is_explained(assignment, message):

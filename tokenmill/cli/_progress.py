@@ -20,6 +20,7 @@ class TrainingProgress:
         console = Console(stderr=True, soft_wrap=True, highlight=False, markup=False)
         self._bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
         self._task = self._bar.add_task("reading the data", total=None)
+        self._unit = "tokens"
 
     def __enter__(self) -> Self:
         self._bar.start()
@@ -34,18 +35,20 @@ class TrainingProgress:
             recipe, trained = record["recipe"], record["trained_parameters"]
             share = f" ({trained:,} trained)" if trained < record["parameters"] else ""
             budget = f"{recipe['train.seconds']:g} s" if recipe["train.seconds"] else f"{recipe['train.steps']:,} steps"
-            unit = "examples" if recipe["model.kind"] == "classifier" else "tokens"
+            self._unit = "examples" if recipe["model.kind"] == "classifier" else "tokens"
             say(
-                f"files: {len(record['data']['sha256']):,}; {unit}: "
+                f"files: {len(record['data']['sha256']):,}; {self._unit}: "
                 + ", ".join(f"{count:,} {split}" for split, count in record["data"]["tokens"].items())
             )
             say(
                 f"{recipe['model.kind']}: {record['parameters']:,} parameters{share}; {budget} on {record['device']} "
                 f"in {record['precision']}" + (f", resuming at step {step:,}" if step else "")
             )
+            if recipe["evaluation.prompt"] and recipe["evaluation.sample_tokens"]:
+                say(f"the prompt of each sample: {recipe['evaluation.prompt']!r}")
             self._bar.update(self._task, description="evaluating")
         elif record["event"] == "step":
-            description = f"step {step:,}  loss {record['loss']:.3f}  {record['tokens_per_second']:,.0f} tokens/s"
+            description = f"step {step:,}  loss {record['loss']:.3f}  {record['tokens_per_second']:,.0f} {self._unit}/s"
             self._bar.update(self._task, description=description, total=1, completed=record["progress"])
         else:
             say(f"step {step:>6,}  validation {describe_score(record['validation'])}{'  (best)' * record['best']}")

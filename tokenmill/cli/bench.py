@@ -81,11 +81,11 @@ def command(
 def _read_words(name: str, encoding: str) -> str:
     from tokenmill.training.recipe import Data
     from tokenmill.training.sources import find_sources, read_pieces
+    from tokenmill.training.tables import plain_text
 
     data, parts, size = Data(encoding=encoding), [], 0
     for content, _ in (piece for path in find_sources([name], data)[0].files for piece in read_pieces(path, data)):
-        text = content if isinstance(content, str) else " ".join(turn["content"] for turn in content)
-        if words := " ".join(text.split()):
+        if words := " ".join(plain_text(content).split()):
             parts.append(words)
         if (size := size + len(words)) > _MOST_TEXT:
             break

@@ -24,7 +24,7 @@ def command(
     meta: Annotated[Path | None, Option(help="nanoGPT's meta.pkl, if it is not in its usual place.")] = None,
     force: Annotated[bool, Option("--force", help="Replace an earlier conversion at OUT.")] = False,
 ) -> None:
-    """Quantize to INT8, merge a LoRA adapter, import from nanoGPT or export GGUF."""
+    """Quantize, merge LoRA, import nanoGPT or export GGUF."""
     from tokenmill.convert import weights
     from tokenmill.model_core.checkpoint import Checkpoint
 

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option, echo
 
+from tokenmill.cli._options import Encoding, Threads
 from tokenmill.model_core.backends import Device
 
 
@@ -23,12 +24,15 @@ def command(
         Literal["files", "paragraphs", "lines"] | None, Option(help="[default: as the model was trained]")
     ] = None,
     column: Annotated[str | None, Option(help="The JSONL or CSV field that holds the text.")] = None,
-    encoding: Annotated[str | None, Option(help="Of the files.  [default: utf-8]")] = None,
+    encoding: Encoding = None,
     device: Device = "auto",
-    threads: Annotated[int | None, Option(help="CPU threads.  [default: one for each core]", min=1)] = None,
+    threads: Threads = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """Score every token once: loss, perplexity, bits per byte and accuracy, for each source."""
+    """Score a model on files, or on its held-out data.
+
+    Prints loss, perplexity, bits per byte and accuracy for each source. Each token or example counts once.
+    """
     from tokenmill.cli._progress import describe_score
     from tokenmill.model_core.backends.protocol import BackendOptions
     from tokenmill.model_core.errors import InputError

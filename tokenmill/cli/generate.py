@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from tokenmill.cli._options import Threads
 from tokenmill.model_core.backends import Device
 from tokenmill.model_core.errors import InputError
 
@@ -33,7 +34,7 @@ def command(
     stop: Annotated[list[str] | None, typer.Option(help="End the reply at this text; repeatable.")] = None,
     precision: Literal["fp32", "int8", "bf16"] | None = None,
     device: Device = "auto",
-    threads: Annotated[int | None, typer.Option(min=1)] = None,
+    threads: Threads = None,
 ) -> None:
     """Write text with a local model or a server, as it is made."""
     if url and (precision or threads or device != "auto"):

@@ -46,7 +46,7 @@ def command(
         bool, _option("LOG_REQUESTS", "Log sizes and times, never text.", "--log-requests")
     ] = False,
 ) -> None:
-    """Serve models behind an OpenAI-compatible API, with a playground at /."""
+    """Serve an OpenAI-compatible API and a playground."""
     from tokenmill.model_core.backends.protocol import BackendOptions
     from tokenmill.model_core.sizes import parse_size
     from tokenmill.server.process import serve

@@ -1,10 +1,12 @@
 """`tokenmill sweep`."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Exit, Option, echo
 
+from tokenmill.cli._options import Assignments, Base, Encoding, Lora, RecipeName, Steps, Threads, chosen_recipe
 from tokenmill.model_core.backends import Device
 from tokenmill.model_core.errors import InputError
 
@@ -14,7 +16,7 @@ _RANGE_TEST_STEPS = 100
 def command(
     out: Annotated[Path, Option(help="The sweep's folder. Repeat the command to resume it.", metavar="DIR")],
     files: Annotated[list[str] | None, Argument(help="The data, as for train.", metavar="FILE...")] = None,
-    recipe: Annotated[str | None, Option(help="A built-in recipe or a TOML file.", metavar="NAME|FILE")] = None,
+    recipe: RecipeName = None,
     grid: Annotated[
         list[str] | None, Option(help="Values to try, such as model.layers=2,4; repeatable.", metavar="KEY=V,V")
     ] = None,
@@ -22,32 +24,34 @@ def command(
     range_test: Annotated[
         bool, Option("--range-test", help="In place of a grid, raise the learning rate through one short run.")
     ] = False,
-    base: Annotated[str | None, Option("--from", help="Fine-tune this model.", metavar="MODEL")] = None,
-    lora: Annotated[int | None, Option(help="Train LoRA adapters of this rank.", metavar="RANK")] = None,
-    steps: Annotated[int | None, Option(help="Updates in each run.")] = None,
-    encoding: Annotated[str | None, Option(help="Of the files.  [default: utf-8]")] = None,
-    assignments: Annotated[
-        list[str] | None, Option("--set", help="Change a recipe key in every run.", metavar="KEY=VALUE")
-    ] = None,
+    base: Base = None,
+    lora: Lora = None,
+    steps: Steps = None,
+    encoding: Encoding = None,
+    assignments: Assignments = None,
     device: Device = "auto",
-    threads: Annotated[int | None, Option(help="CPU threads.  [default: one for each core]", min=1, max=1024)] = None,
+    threads: Threads = None,
 ) -> None:
-    """Train a grid of settings over several seeds, choose on validation, and score the choice on the test split."""
+    """Train a grid of settings, and choose the best.
+
+    Each runs over several seeds. Validation chooses, and only the choice is scored on the test split.
+    """
     from tokenmill.cli._progress import TrainingProgress
     from tokenmill.training import sweep
     from tokenmill.training.range_test import read_range_test
-    from tokenmill.training.recipe import Recipe, load_recipe, parse_overrides
+    from tokenmill.training.recipe import Recipe
     from tokenmill.training.records import read_metrics
     from tokenmill.training.sources import absolute
 
     named: dict[str, Any] = {"model.base": base, "lora.rank": lora, "train.steps": steps, "data.encoding": encoding}
     named |= {"data.sources": list(map(absolute, files)) if files else None}
-    overrides = parse_overrides(assignments or []) | {key: value for key, value in named.items() if value is not None}
-    axes = sweep.parse_grid(grid or [])
+    chosen, axes = chosen_recipe(recipe, assignments, named), sweep.parse_grid(grid or [])
     if range_test:
-        overrides = {"train.steps": _RANGE_TEST_STEPS, **overrides, "schedule.kind": "range"}
-    counts_steps = "train.steps" in overrides or "train.steps" in axes
-    chosen = load_recipe(recipe, {"train.seconds": None, **overrides} if counts_steps else overrides)
+        asked = chosen_recipe(None, assignments, named).with_defaults({"train.steps": _RANGE_TEST_STEPS}).train
+        budget = {"train.steps": asked.steps, "train.seconds": asked.seconds}
+        chosen = chosen.with_overrides(budget | {"schedule.kind": "range"})
+    elif "train.steps" in axes:
+        chosen = chosen.with_overrides({"train.seconds": None})
     if range_test and axes:
         raise InputError("give --grid or --range-test, not both")
 
@@ -72,7 +76,7 @@ def command(
     except KeyboardInterrupt:
         echo(f"Interrupted. The same command {'starts again' if range_test else 'goes on from here'}.", err=True)
         raise Exit(130) from None
-    echo(f"Draw it with: tokenmill report {out}")
+    echo(f"Draw it with: tokenmill report {shlex.quote(str(out))}")
 
 
 def _show(out: Path, result: dict[str, Any]) -> None:

@@ -1,6 +1,7 @@
 """`tokenmill train`"""
 
 import os
+import shlex
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option, echo
 
+from tokenmill.cli._options import Assignments, Base, Encoding, Lora, RecipeName, Steps, Threads, chosen_recipe
 from tokenmill.model_core.backends import Device
 
 
@@ -17,38 +19,38 @@ def command(
         list[str] | None,
         Argument(help="Text, JSONL, CSV or array files, folders, or hf://OWNER/NAME[:CONFIG].", metavar="FILE..."),
     ] = None,
-    recipe: Annotated[str | None, Option(help="A built-in recipe or a TOML file.", metavar="NAME|FILE")] = None,
-    base: Annotated[str | None, Option("--from", help="Fine-tune this model.", metavar="MODEL")] = None,
-    lora: Annotated[int | None, Option(help="Train a LoRA adapter of this rank.", metavar="RANK")] = None,
-    steps: Annotated[int | None, Option(help="How many updates to make.")] = None,
+    recipe: RecipeName = None,
+    base: Base = None,
+    lora: Lora = None,
+    steps: Steps = None,
     seconds: Annotated[float | None, Option(help="Train for this long, in place of a step count.")] = None,
     seed: Annotated[int | None, Option(help="Decides the first weights, the batches and dropout.")] = None,
-    encoding: Annotated[str | None, Option(help="Of the files.  [default: utf-8]")] = None,
-    assignments: Annotated[
-        list[str] | None, Option("--set", help="Change a recipe key, such as model.layers=6.", metavar="KEY=VALUE")
-    ] = None,
-    resume: Annotated[bool, Option("--resume", help="Continue the run in --out.")] = False,
+    encoding: Encoding = None,
+    assignments: Assignments = None,
+    resume: Annotated[
+        bool, Option("--resume", help="Continue the run in --out; with data named, start it if there is none.")
+    ] = False,
     pause_at: Annotated[int | None, Option(help="Save and stop at this step; --resume goes on.", min=0)] = None,
     device: Device = "auto",
-    threads: Annotated[int | None, Option(help="CPU threads.  [default: one for each core]", min=1, max=1024)] = None,
+    threads: Threads = None,
     tensorboard: Annotated[bool, Option("--tensorboard", help="Also write TensorBoard events.")] = False,
 ) -> None:
-    """Train a model, or fine-tune one. Whatever is not set is chosen for the size of the data."""
+    """Train a model, or fine-tune one.
+
+    Whatever is not set is chosen for the size of the data.
+    """
     from tokenmill.cli._progress import TrainingProgress, describe_score
     from tokenmill.model_core.errors import InputError
-    from tokenmill.training.recipe import load_recipe, parse_overrides
 
     if steps is not None and seconds is not None:
         raise InputError("give --steps or --seconds, not both")
     named = {"model.base": base, "lora.rank": lora, "train.steps": steps, "train.seconds": seconds}
-    named |= {"train.seed": seed, "data.encoding": encoding}
-    overrides = parse_overrides(assignments or []) | {key: value for key, value in named.items() if value is not None}
-    chosen = load_recipe(recipe, {"train.seconds": None, **overrides} if "train.steps" in overrides else overrides)
+    chosen = chosen_recipe(recipe, assignments, named | {"train.seed": seed, "data.encoding": encoding})
 
     from tokenmill.training.run import train
     from tokenmill.training.tensorboard import tensorboard_events
 
-    leads = os.environ.get("RANK", "0") == "0"
+    leads, folder = os.environ.get("RANK", "0") == "0", shlex.quote(str(out))
     try:
         with ExitStack() as stack:
             listeners: list[Callable[[dict], None]] = [stack.enter_context(TrainingProgress())] if leads else []
@@ -71,18 +73,18 @@ def command(
             )
     except KeyboardInterrupt:
         if leads and (out / "run.json").exists():
-            echo(f"Interrupted. Continue with: tokenmill train --out {out} --resume", err=True)
+            echo(f"Interrupted. Continue with: tokenmill train --out {folder} --resume", err=True)
         raise Exit(130) from None
     if not leads:
         return
     if not (result := run["result"]):
-        echo(f"Paused. Continue with: tokenmill train --out {out} --resume")
+        echo(f"Paused. Continue with: tokenmill train --out {folder} --resume")
     elif result["best"]:
         early = " (validation stopped improving)" if result["reason"] == "patience" else ""
         echo(f"Finished at step {result['step']:,} after {result['seconds']:,.0f} s{early}.")
         echo(f"Best, at step {result['best_step']:,}: {describe_score(result['best'])}")
         if result["best"]["loss"] > result["initial"]["loss"]:
             echo("That is worse than before training: try a lower learning rate.")
-        echo(f"Serve it with: tokenmill serve {out}")
+        echo(f"Serve it with: tokenmill serve {folder}")
     else:
-        echo(f"The range test ended at step {result['step']:,}. Draw it with: tokenmill report {out}")
+        echo(f"The range test ended at step {result['step']:,}. Draw it with: tokenmill report {folder}")

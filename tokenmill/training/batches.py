@@ -84,7 +84,7 @@ class Sequences:
 
     @property
     def target_count(self) -> int:
-        return sum(span.targets for span in self.file.spans)
+        return self.file.target_count
 
     @property
     def targets_per_row(self) -> float:
@@ -142,7 +142,7 @@ class Windows:
 
     @property
     def target_count(self) -> int:
-        return sum(span.targets for span in self.file.spans)
+        return self.file.target_count
 
     def draw(self, seed: int, first: int, count: int) -> Batch:
         return self._read(1 + shuffled(seed, first, count, len(self.file) - 1)[0])

@@ -10,7 +10,7 @@ from filelock import FileLock
 
 from tokenmill.model_core.folders import replacing
 
-_VERSION = 2  # raise it when the same key would give other contents
+_VERSION = 3  # raise it when the same key would give other contents
 
 
 def cached(kind: str, key: object, build: Callable[[Path], None]) -> Path:

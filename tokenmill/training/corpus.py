@@ -42,6 +42,10 @@ class TokenFile:
     def __len__(self) -> int:
         return self.spans[-1].end if self.spans else 0
 
+    @property
+    def target_count(self) -> int:
+        return sum(span.targets for span in self.spans)
+
     def read(self, positions: np.ndarray) -> np.ndarray:
         # A fresh mapping each time: pages that a lasting one had touched would stay in the process's resident set.
         return np.asarray(np.memmap(self.path, self.dtype, "r"))[positions].astype(np.int64)

@@ -184,7 +184,7 @@ class Loop:
         if not (encoder and settings.sample_tokens):
             return None
         if self._prepared.conversational:
-            prompt = encoder.template.encode([{"role": "user", "content": settings.prompt or "What is a candle?"}])
+            prompt = encoder.template.encode([{"role": "user", "content": settings.prompt}])
         else:
             prompt = encoder.tokenizer.encode_prompt(settings.prompt)
         return sample_text(self._stepper.model, encoder, prompt, settings.sample_tokens, self._recipe.model.context)

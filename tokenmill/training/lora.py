@@ -41,7 +41,8 @@ def add_lora(model: Transformer, settings: Lora) -> None:
     linears = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear)}
     known = {name.rpartition(".")[2] for name in linears} | {"lm_head"}
     if set(settings.targets) - known - {"gate_proj"} or not known & set(settings.targets):
-        raise InputError(f"lora.targets must be among {', '.join(sorted(known))}", "lora.targets")
+        message = f"lora.targets must be among {', '.join(sorted(known))}, not {', '.join(settings.targets)}"
+        raise InputError(message, "lora.targets")
     scale = lora_alpha(settings) / (math.sqrt(settings.rank) if settings.rslora else settings.rank)
     for name, linear in linears.items():
         if name.rpartition(".")[2] in settings.targets:

@@ -19,9 +19,12 @@ from tokenmill.training.corpus import TokenFile, open_corpus, write_corpus
 from tokenmill.training.defaults import budget_defaults, model_defaults
 from tokenmill.training.encoding import Encoder
 from tokenmill.training.recipe import Recipe
-from tokenmill.training.sources import Source, file_digests, find_sources, has_conversations
+from tokenmill.training.records import Record
+from tokenmill.training.sources import Source, as_recorded, file_digests, find_sources, typical_conversation
 from tokenmill.training.splits import Splitter, resolve_split
 from tokenmill.training.vocabulary import TokenizerFiles
+
+_LONGEST_QUESTION = 200  # each token of a sample computes its prompt again
 
 
 @dataclass(frozen=True)
@@ -35,10 +38,13 @@ class Prepared:
     conversational: bool
 
 
-def prepare(recipe: Recipe, tokenizer_files: TokenizerFiles | None = None) -> Prepared:
-    """A run that is resumed or scored gives its own `tokenizer_files`."""
+def prepare(recipe: Recipe, tokenizer_files: TokenizerFiles | None = None, run: Record | None = None) -> Prepared:
+    """A run that is resumed or scored gives its own `tokenizer_files`, and its `run.json`."""
     sources = find_sources(recipe.data.sources, recipe.data)
     digests = file_digests(sources)
+    if run:
+        sources = as_recorded(sources, digests, run["data"].get("sha256", {}))
+        digests = {str(path): digests[str(path)] for source in sources for path in source.files}
     base = Checkpoint(recipe.model.base) if recipe.model.base else None
     if base:
         recipe = _with_base(recipe, base)
@@ -46,8 +52,9 @@ def prepare(recipe: Recipe, tokenizer_files: TokenizerFiles | None = None) -> Pr
     elif recipe.lora.rank:
         raise InputError("LoRA adapts a model that exists: name one with --from")
 
-    conversational = has_conversations(sources, recipe.data)
-    recipe = recipe.with_defaults({"data.pack": not conversational})
+    chat = typical_conversation(sources, recipe.data)
+    question = next((turn["content"] for turn in chat or () if turn["role"] == "user"), "")
+    recipe = recipe.with_defaults({"data.pack": not chat, "evaluation.prompt": question[:_LONGEST_QUESTION]})
     if arrays := read_arrays(sources):
         recipe, splits, config, files = _from_arrays(recipe, arrays)
     else:
@@ -57,7 +64,7 @@ def prepare(recipe: Recipe, tokenizer_files: TokenizerFiles | None = None) -> Pr
     recipe = recipe.with_defaults(budget_defaults(recipe, train.target_count, train.targets_per_row))
     if recipe.optimizer.kind == "counts" and recipe.model.kind != "ngram":
         raise InputError('optimizer.kind = "counts" fits n-gram models only')
-    return Prepared(recipe, splits, config, files, base, digests, conversational)
+    return Prepared(recipe, splits, config, files, base, digests, bool(chat))
 
 
 def _with_base(recipe: Recipe, base: Checkpoint) -> Recipe:
@@ -136,10 +143,9 @@ def _write(folder: Path, files: TokenizerFiles) -> None:
 
 def _check_lengths(corpus: Mapping[str, TokenFile], context: int) -> None:
     for name, file in corpus.items():
-        targets = sum(span.targets for span in file.spans)
-        if not targets or (file.packed and len(file) <= context):
+        if not file.target_count or (file.packed and len(file) <= context):
             share = "hold out less" if name == "train" else f"raise data.{name}"
             raise InputError(
-                f"the {name} split has {targets} tokens, too few for one window of {context}: "
+                f"the {name} split has {file.target_count} tokens, too few for one window of {context}: "
                 f"add different text, {share}, or lower model.context"
             )

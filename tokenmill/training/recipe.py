@@ -6,12 +6,13 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from tokenmill.model_core.errors import InputError
 from tokenmill.model_core.window_config import Activation
 
 BUILT_IN = Path(__file__).parent / "recipes"
+_PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
 Count = Annotated[int, Field(gt=0, le=1 << 24)]
 Amount = Annotated[float, Field(ge=0)]
@@ -20,12 +21,25 @@ Share = Annotated[float, Field(ge=0, lt=1)]
 Overrides = Mapping[str, Any]
 
 
+def _listed(value: Any) -> Any:
+    """A shell strips the quotes from `['a','b']`, so `[a,b]`, `a,b` and `a` are lists too."""
+    if isinstance(value, str):
+        return [item.strip(" '\"") for item in value.strip().strip("[]").split(",")]
+    return [value] if isinstance(value, int | float) else value
+
+
+Listed = BeforeValidator(_listed)
+
+
 class _Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
 class Data(_Section):
-    sources: tuple[str, ...] = ()  # used when no file is given
+    # Used when no file is given. A path may hold commas.
+    sources: Annotated[
+        tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+    ] = ()
     encoding: str = "utf-8"
     documents: Literal["files", "paragraphs", "lines"] = "files"
     column: str | None = None
@@ -55,7 +69,7 @@ class Model(_Section):
     tied: bool = True
     sliding_window: Count | None = None
     # MLP and classifier
-    hidden: tuple[Count, ...] = (256,)
+    hidden: Annotated[tuple[Count, ...], Listed] = (256,)
     activation: Activation = "tanh"
     batch_norm: bool = False
 
@@ -64,7 +78,7 @@ class Lora(_Section):
     rank: Annotated[int, Field(ge=0, le=4096)] = 0  # 0 trains every weight
     alpha: Positive | None = None
     rslora: bool = False
-    targets: tuple[str, ...] = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+    targets: Annotated[tuple[str, ...], Listed] = _PROJECTIONS
 
 
 class Optimizer(_Section):
@@ -73,7 +87,7 @@ class Optimizer(_Section):
     muon_lr: Positive = 0.01
     weight_decay: Amount = 0.1
     momentum: Share = 0.95
-    betas: tuple[Share, Share] = (0.9, 0.95)
+    betas: Annotated[tuple[Share, Share], Listed] = (0.9, 0.95)
     clip: Amount = 1.0
     l2: Amount = 0.0
 
@@ -134,14 +148,14 @@ class Recipe(_Section):
                 )
                 raise InputError(f"a recipe has no key {name!r}" + (f"; did you mean {hint}?" if hint else ""), name)
             section, key = name.split(".")
-            sections.setdefault(section, {})[key] = value
+            if value is not None or known[name] is None:  # `none` is a value of some keys, and reopens the rest
+                sections.setdefault(section, {})[key] = value
         try:
             return cls.model_validate(sections)
         except ValidationError as error:
             first = error.errors()[0]
             name = ".".join(map(str, first["loc"][:2]))
-            problem = f"write a list, such as [{settings[name]!r}]" if first["type"] == "tuple_type" else first["msg"]
-            raise InputError(f"{name} = {settings[name]!r}: {problem}", name) from None
+            raise InputError(f"{name} = {settings[name]!r}: {first['msg']}", name) from None
 
 
 def _flatten(sections: Mapping[str, Any]) -> dict[str, Any]:

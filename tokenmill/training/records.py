@@ -46,13 +46,13 @@ def read_metrics(folder: str | Path) -> list[Record]:
     return records
 
 
-def write_run(folder: Path, run: Record) -> None:
-    staging = folder / f".{RUN}.new"
+def write_json(path: Path, record: Record) -> None:
+    """Whole or not at all."""
+    staging = path.with_name(f".{path.name}.new")
     with staging.open("w") as file:
-        json.dump(run, file, indent=2)
-        print(file=file, flush=True)
+        print(json.dumps(record, indent=2), file=file, flush=True)
         os.fsync(file.fileno())
-    staging.replace(folder / RUN)
+    staging.replace(path)
 
 
 def append_metric(folder: Path, record: Record) -> None:

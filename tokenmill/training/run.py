@@ -1,11 +1,13 @@
 """A whole run: start or resume it, keep its records, and stop it cleanly on Ctrl-C."""
 
 import math
+import os
 import platform
 import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from difflib import get_close_matches
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
@@ -52,10 +54,8 @@ def train(
         leads = hardware.rank == 0
         earlier, last = _find_earlier(out, resume)
         if resume and not (earlier or recipe.data.sources):
-            raise InputError(f"{out} holds no run to resume")
-        prepared = prepare(_continued(recipe, earlier) if earlier else recipe, last.files if last else None)
-        if earlier and list(earlier["data"].get("sha256", {}).values()) != list(prepared.digests.values()):
-            raise InputError(f"the data has changed since {out} was started; go on from it with --from and a new --out")
+            raise _no_run(out)
+        prepared = prepare(_continued(recipe, earlier) if earlier else recipe, last.files if last else None, earlier)
         stepper = Stepper(build_model(prepared, last), prepared.recipe, hardware)  # DDP waits here for every process
         state = _restore(last, stepper) if last else State()
         run = _describe(prepared, stepper, hardware)
@@ -63,7 +63,7 @@ def train(
         with records.sole_writer(out) if leads else nullcontext(), _deferred_signals(loop):
             if leads:
                 _find_earlier(out, resume)  # another run may have come and gone during the preparation
-                records.write_run(out, run)
+                records.write_json(out / records.RUN, run)
                 records.rewind_metrics(out, state.step if last else -1)
                 tell({"event": "start", "step": state.step, **run})
             reason = "diverged"
@@ -94,7 +94,7 @@ def _find_earlier(out: Path, resume: bool) -> tuple[Record | None, Checkpoint | 
         raise InputError(f"{out} is a file; --out names a folder")
     if not (out / records.RUN).exists():
         if out.exists() and any(not entry.name.startswith(".") for entry in out.iterdir()):
-            raise InputError(f"{out} is not empty and is not a run; choose another --out")
+            raise _no_run(out) if resume else InputError(f"{out} is not empty and is not a run; choose another --out")
         return None, None
     earlier, has_best = records.read_run(out), (out / "best").exists()
     last = Checkpoint(out / "last") if (out / "last").exists() or set_aside(out / "last").exists() else None
@@ -105,6 +105,15 @@ def _find_earlier(out: Path, resume: bool) -> tuple[Record | None, Checkpoint | 
     if has_best and not last:
         raise InputError(f"{out} has no last/ to resume from; go on from its best model with --from and a new --out")
     return earlier, last
+
+
+def _no_run(out: Path) -> InputError:
+    nearby = [out.parent / records.RUN, *out.parent.glob(f"*/{records.RUN}"), *out.glob(f"*/{records.RUN}")]
+    likely = get_close_matches(str(out), [str(file.parent) for file in nearby if os.access(file, os.R_OK)], 1)
+    problem = f"holds no {records.RUN}" if out.exists() else "does not exist"
+    return InputError(
+        f"there is no run to resume: {out} {problem}" + (f"; did you mean {likely[0]}?" if likely else "")
+    )
 
 
 def _continued(recipe: Recipe, earlier: Record) -> Recipe:
@@ -164,7 +173,7 @@ def _finish(out: Path, run: Record, state: State, reason: str, leads: bool) -> N
     if leads and reason not in ("paused", "interrupted"):
         kept = {"step", "seconds", "tokens", "best_step", "smoothing", "initial", "best", "last"}
         run["result"] = {"reason": reason, **state.model_dump(include=kept)}
-        records.write_run(out, run)
+        records.write_json(out / records.RUN, run)
 
 
 @contextmanager

@@ -23,7 +23,7 @@ from tokenmill.training.encoding import Encoder
 from tokenmill.training.evaluation import Score, Scorer, evaluate
 from tokenmill.training.preparation import prepare
 from tokenmill.training.recipe import Overrides, Recipe
-from tokenmill.training.sources import find_sources, has_conversations
+from tokenmill.training.sources import find_sources, typical_conversation
 from tokenmill.training.splits import Splitter
 
 READING = "tokenmill_data"  # the key of config.json that says how the model's documents were read
@@ -46,6 +46,7 @@ def evaluate_files(
     settings = {**(trained_with if isinstance(trained_with, dict) else {}), **(reading or {})}
     settings |= {"split": "tail", "validation": 0, "test": 0}
     data = Recipe.from_settings({f"data.{key}": value for key, value in settings.items()}).data
+    _check_windows_apply(checkpoint, context, stride)
     sources = find_sources(files, data)
     with TemporaryDirectory(prefix="tokenmill-") as scratch:
         splits: Sequence[Split]
@@ -59,7 +60,7 @@ def evaluate_files(
         elif isinstance(config, ClassifierConfig):
             raise InputError("a classifier is scored on arrays of features and labels, not on text")
         else:
-            packed = data.pack and not has_conversations(sources, data)
+            packed = data.pack and not typical_conversation(sources, data)
             encoder = Encoder(checkpoint.files)
             write_corpus(Path(scratch), sources, Splitter(sources, data), encoder, packed, trains=False)
             file = open_corpus(Path(scratch))["train"]
@@ -83,10 +84,9 @@ def evaluate_run(
 ) -> Score:
     """Score a run's best checkpoint (or `RUN/last`) on one of the run's own splits."""
     checkpoint, is_run = Checkpoint(folder), Path(folder, records.RUN).exists()
+    _check_windows_apply(checkpoint, None, stride)
     run = records.read_run(Path(folder).parent if Path(folder).name in ("best", "last") and not is_run else folder)
-    prepared = prepare(records.recipe_of(run), checkpoint.files)
-    if list(prepared.digests.values()) != list(run["data"].get("sha256", {}).values()):
-        raise InputError(f"the data has changed since {folder} was trained, so its splits are no longer held out")
+    prepared = prepare(records.recipe_of(run), checkpoint.files, run)
     if split not in prepared.splits:
         raise InputError(f"{folder} has no {split} split; train it with --set data.{split}=0.1")
     chosen = prepared.splits[split]
@@ -94,6 +94,11 @@ def evaluate_run(
         chosen = Sequences(chosen.file, _window(checkpoint.config, chosen.context, stride), stride)
     with _scorer(checkpoint, options, device) as scorer:
         return evaluate([chosen], scorer)
+
+
+def _check_windows_apply(checkpoint: Checkpoint, context: int | None, stride: int | None) -> None:
+    if (context or stride) and not isinstance(checkpoint.any_config, TransformerConfig):
+        raise InputError("--context and --stride apply to transformers only")
 
 
 def _window(config: TransformerConfig, context: int | None, stride: int | None) -> int:

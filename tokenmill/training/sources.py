@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -13,15 +15,16 @@ from tokenmill.model_core.errors import InputError
 from tokenmill.training import tables
 from tokenmill.training.cache import cached
 from tokenmill.training.recipe import Data
-from tokenmill.training.tables import Document
+from tokenmill.training.tables import Conversation, Document
 from tokenmill.training.text import PARAGRAPH_BREAK, read_blocks
 
 HUB_PREFIX = "hf://"
-_TEXT_SUFFIXES = (".txt", ".text", ".md", ".markdown", ".rst", ".jsonl", ".ndjson", ".csv", ".tsv")
+_TEXT_SUFFIXES = (".txt", ".text", ".md", ".markdown", ".rst", *tables.SUFFIXES)
 _ARRAY_SUFFIXES = (".npy", "ubyte", "ubyte.gz")
 _NOT_TEXT = (".pdf", ".doc", ".docx", ".xls", ".xlsx", ".epub", ".parquet", ".zip", ".gz", ".npz")
 _MODEL_FILES = ("run.json", "model.safetensors")
 _STREAMED_DOCUMENTS = 10_000
+_NAMES_SHOWN = 5
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,7 @@ def is_array(path: Path) -> bool:
 
 
 def is_one_document(path: Path, data: Data) -> bool:
-    return data.documents == "files" and path.suffix.lower() not in tables.SUFFIXES
+    return data.documents == "files" and not _is_table(path)
 
 
 def file_digests(sources: Sequence[Source]) -> dict[str, str]:
@@ -66,8 +69,25 @@ def file_digests(sources: Sequence[Source]) -> dict[str, str]:
     return digests
 
 
+def as_recorded(sources: Sequence[Source], digests: Mapping[str, str], recorded: Mapping[str, str]) -> list[Source]:
+    """Only the files that a run began with, wherever they are now. A folder may have gained others since."""
+    wanted, kept = list(recorded.items())[::-1], set()
+    for path, digest in digests.items():
+        if wanted and digest == wanted[-1][1]:
+            kept.add(path)
+            wanted.pop()
+    found = [Source(source.name, tuple(path for path in source.files if str(path) in kept)) for source in sources]
+    if changed := [path for path, _ in wanted[-1:]] or [source.name for source in found if not source.files]:
+        raise InputError(
+            f"the data has changed since the run was started ({changed[0]}), so its splits no longer hold; "
+            "to go on from its model, train with --from and a new --out"
+        )
+    _report_left_out("newer than the run", tuple(Path(path).name for path in digests if path not in kept))
+    return found
+
+
 def read_pieces(path: Path, data: Data) -> Iterator[Piece]:
-    if path.suffix.lower() in tables.SUFFIXES:
+    if _is_table(path):
         yield from (Piece(document, True) for document in tables.read_records(path, data))
     elif data.documents == "files":
         yield from (Piece(block, False) for block in read_blocks(path, data.encoding) if block)
@@ -77,9 +97,19 @@ def read_pieces(path: Path, data: Data) -> Iterator[Piece]:
             yield from (Piece(text, True) for part in parts if (text := part.strip()))
 
 
-def has_conversations(sources: Sequence[Source], data: Data) -> bool:
-    record_files = (path for source in sources for path in source.files if path.suffix.lower() in tables.SUFFIXES)
-    return any(isinstance(next(tables.read_records(path, data), ""), list) for path in record_files)
+def typical_conversation(sources: Sequence[Source], data: Data) -> Conversation | None:
+    """The first one, if conversations are most of the data. A short list of questions among notes is not."""
+    first, balance = None, 0
+    for path in (path for source in sources for path in source.files):
+        document = next(tables.read_records(path, data), "") if _is_table(path) else ""
+        if isinstance(document, list):
+            first = first or document
+        balance += path.stat().st_size * (1 if isinstance(document, list) else -1)
+    return first if balance > 0 else None
+
+
+def _is_table(path: Path) -> bool:
+    return path.suffix.lower() in tables.SUFFIXES
 
 
 def _files(name: str, data: Data) -> tuple[Path, ...]:
@@ -93,11 +123,30 @@ def _files(name: str, data: Data) -> tuple[Path, ...]:
         return (path,)
     if not path.is_dir():
         raise InputError(f"{path} is not a file or a folder" if path.exists() else f"{path} does not exist")
-    files = sorted(_walk(path))
-    arrays, texts = list(filter(is_array, files)), [file for file in files if file.suffix.lower() in _TEXT_SUFFIXES]
-    if found := arrays if any("train" in file.name.lower() for file in arrays) else texts or arrays:
-        return tuple(found)
-    raise InputError(f"{path} holds no data files ({', '.join(_TEXT_SUFFIXES + _ARRAY_SUFFIXES)})")
+    return _folder_files(path, data)
+
+
+def _folder_files(folder: Path, data: Data) -> tuple[Path, ...]:
+    files = sorted(_walk(folder))
+    arrays = list(filter(is_array, files))
+    if any("train" in file.name.lower() for file in arrays):
+        return tuple(arrays)
+    readable = [file for file in files if file.suffix.lower() in _TEXT_SUFFIXES]
+    texts = [file for file in readable if not _is_table(file) or tables.is_data(file, data)]
+    # Where no file has text, the first table stays, so that reading it says which field is missing.
+    if not (found := texts or readable[:1] or arrays):
+        raise InputError(f"{folder} holds no data files ({', '.join(_TEXT_SUFFIXES + _ARRAY_SUFFIXES)})")
+    if texts:
+        others = sorted(set(files) - set(texts), key=lambda file: (not _is_table(file), file))
+        _report_left_out("not text, or with no text field", tuple(str(file.relative_to(folder)) for file in others))
+    return tuple(found)
+
+
+@cache  # a sweep finds the same files for each of its runs
+def _report_left_out(reason: str, names: tuple[str, ...]) -> None:
+    if names:
+        more = f" and {len(names) - _NAMES_SHOWN:,} more" * (len(names) > _NAMES_SHOWN)
+        logging.getLogger(__name__).warning("left out (%s): %s%s", reason, ", ".join(names[:_NAMES_SHOWN]), more)
 
 
 def _walk(folder: Path) -> Iterator[Path]:

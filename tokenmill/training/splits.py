@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tokenmill.training.recipe import Data
 from tokenmill.training.sources import Piece, Source, is_one_document, read_pieces
-from tokenmill.training.tables import Document
+from tokenmill.training.tables import Document, plain_text
 from tokenmill.training.text import PARAGRAPH_BREAK
 
 SPLITS = ("train", "validation", "test")
@@ -39,25 +39,29 @@ class Splitter:
         self._data = data
         self._held_out = (data.validation or 0) + data.test
         self._tail_sizes: dict[Path, int] = {}
+        # Notes get copied, quoted and exported, so whole ones that differ may still share passages.
+        has_notes = any(is_one_document(path, data) for path in self._files)
+        self._screens = data.split == "tail" or (data.split == "document" and has_notes)
 
     def pieces(self, path: Path) -> Iterator[tuple[str, Piece]]:
-        if self._data.split != "tail":
-            ticket = self._file_ticket(path) if is_one_document(path, self._data) else None
-            for number, piece in enumerate(read_pieces(path, self._data)):
-                drawn = self._ticket(path, number, piece.content) if ticket is None else ticket
-                yield SPLITS[sum(drawn < limit for limit in self._limits)], piece
-            return
-        for split, piece in self._by_tail(path):
-            if split == "train":
+        for split, piece in self._assigned(path):
+            if split == "train" and self._screens:
                 piece = self._without_leaks(piece)
             if piece.content:
                 yield split, piece
 
     def texts(self, *splits: str) -> Iterator[str]:
         for path in self._files:
-            for split, (content, _) in self.pieces(path):
-                if split in splits:
-                    yield content if isinstance(content, str) else "\n".join(turn["content"] for turn in content)
+            yield from (plain_text(piece.content) for split, piece in self.pieces(path) if split in splits)
+
+    def _assigned(self, path: Path) -> Iterator[tuple[str, Piece]]:
+        return self._by_tail(path) if self._data.split == "tail" else self._by_ticket(path)
+
+    def _by_ticket(self, path: Path) -> Iterator[tuple[str, Piece]]:
+        ticket = self._file_ticket(path) if is_one_document(path, self._data) else None
+        for number, piece in enumerate(read_pieces(path, self._data)):
+            drawn = self._ticket(path, number, piece.content) if ticket is None else ticket
+            yield SPLITS[sum(drawn < limit for limit in self._limits)], piece
 
     def _ticket(self, path: Path, number: int, content: Document) -> bytes:
         """Copies of a document draw the same ticket, so they stay together, unless the split is plainly random."""
@@ -104,26 +108,27 @@ class Splitter:
                 yield SPLITS[split], Piece(taken, whole)
 
     @cached_property
-    def _tails(self) -> set[int]:
-        """Hashes of the held-out documents, paragraphs and lines."""
+    def _held_out_hashes(self) -> set[int]:
+        """Of documents, paragraphs and lines."""
         found = set[int]()
         for content, whole in (
-            piece for path in self._files for split, piece in self._by_tail(path) if split != "train"
+            piece for path in self._files for split, piece in self._assigned(path) if split != "train"
         ):
-            if isinstance(content, str) and not whole:
+            if whole:
+                found.add(hash(_plain(content)))
+            if isinstance(content, str):
                 parts = map(str.strip, _paragraphs(content) + content.split("\n"))
                 found.update(hash(part) for part in parts if len(part) >= _SHORTEST_LEAK)
-            else:
-                found.add(hash(_plain(content)))
         return found
 
     def _without_leaks(self, piece: Piece) -> Piece:
-        """A copy of held-out text that comes before a tail is not trained on."""
-        content, whole = piece
-        if whole or not isinstance(content, str):
-            return Piece("", whole) if hash(_plain(content)) in self._tails else piece
-        for cut in (_paragraphs, lambda text: text.splitlines(keepends=True)):
-            content = "".join(part for part in cut(content) if hash(part.strip()) not in self._tails)
+        """A copy of held-out text is not trained on."""
+        (content, whole), held_out = piece, self._held_out_hashes
+        if whole and hash(_plain(content)) in held_out:
+            return Piece("", whole)
+        if isinstance(content, str):
+            for cut in (_paragraphs, lambda text: text.splitlines(keepends=True)):
+                content = "".join(part for part in cut(content) if hash(part.strip()) not in held_out)
         return Piece(content, whole)
 
 

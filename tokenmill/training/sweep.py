@@ -1,6 +1,5 @@
 """A grid of settings over several seeds. Validation chooses, and only then is the test split scored, once."""
 
-import json
 import re
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -80,7 +79,7 @@ def run_sweep(
     _check_prepared([recipe.with_overrides(settings) for settings in variants], grid)
 
     with records.sole_writer(out):
-        _write(out, sweep)
+        records.write_json(out / SWEEP, sweep)
         metric = "bits_per_byte" if grid.keys() & set(CHANGES_TOKENS) else "loss"
         rows, digests = list[Record](), set()
         for number, settings in enumerate(variants, 1):
@@ -100,7 +99,7 @@ def run_sweep(
         chosen = min(finished, key=lambda row: row["validation"]["mean"])
         test = _test([out / name for name in chosen["runs"]], device, threads)
         sweep["result"] = {"metric": metric, "rows": rows, "chosen": rows.index(chosen), "test": test}
-        _write(out, sweep)
+        records.write_json(out / SWEEP, sweep)
     return sweep
 
 
@@ -153,11 +152,6 @@ def read_sweep(folder: Path) -> Record:
     if sweep.get("format") != records.FORMAT or not sweep.keys() >= {"plan", "result"}:
         raise InputError(f"{folder / SWEEP} is not in format {records.FORMAT}; a newer tokenmill may have written it")
     return sweep
-
-
-def _write(out: Path, sweep: Record) -> None:
-    (staging := out / f".{SWEEP}.new").write_text(json.dumps(sweep, indent=2) + "\n")
-    staging.replace(out / SWEEP)
 
 
 def _train(folder: Path, recipe: Recipe, trainer: Trainer) -> Record:

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from pathlib import Path
@@ -28,30 +29,57 @@ _ROLES = {"developer": "system", "human": "user", "gpt": "assistant"} | {
 }
 _MOST_MESSAGES = 500  # each reply is rendered with all that came before it, so time grows with the square
 _HEADER_ROWS = 20  # spreadsheets put titles and notes above the header
+_OPENING_BYTES = 4096
+
+
+class _NoTextError(InputError):
+    """The file is about something else, such as a budget or a program's settings."""
 
 
 def read_records(path: Path, data: Data) -> Iterator[Document]:
-    layouts = ((_field_name(data.column),),) if data.column else _LAYOUTS
-    is_csv = path.suffix.lower() in (".csv", ".tsv")
+    layouts, is_csv = _layouts(data), path.suffix.lower() in (".csv", ".tsv")
     rows = _csv_rows(path, data.encoding, layouts) if is_csv else _json_rows(path, data.encoding)
     for place, row in rows:
         try:
             document = _document(row, layouts)
-        except ValueError as error:
-            raise InputError(f"{path}, {place}: {error}") from None
+        except (ValueError, _NoTextError) as error:
+            kind = _NoTextError if isinstance(error, _NoTextError) else InputError
+            raise kind(f"{path}, {place}: {error}") from None
         if document:
             yield document
+
+
+def is_data(path: Path, data: Data) -> bool:
+    """Whether a file is meant to hold documents. A damaged one that names their fields is, and fails when read."""
+    try:
+        next(read_records(path, data), None)
+    except InputError as error:
+        with path.open("rb") as file:
+            opening = file.read(_OPENING_BYTES).replace(b"\0", b"").decode(errors="ignore").lower()
+        named = (all(re.search(rf"\b{re.escape(name)}\b", opening) for name in each) for each in _layouts(data))
+        return any(named) and not isinstance(error, _NoTextError)
+    return True
+
+
+def plain_text(document: Document) -> str:
+    return document if isinstance(document, str) else "\n".join(turn["content"] for turn in document)
 
 
 def is_taught(message: Mapping[str, Any]) -> bool:
     return message["role"] == "assistant" and message.get("weight") != 0
 
 
+def _layouts(data: Data) -> tuple[tuple[str, ...], ...]:
+    return ((_field_name(data.column),),) if data.column else _LAYOUTS
+
+
 def _json_rows(path: Path, encoding: str) -> Iterator[tuple[str, Any]]:
-    """One array, or a record on each line: people give either kind either suffix."""
+    """One array, one record, or a record on each line: people give any of them any suffix."""
     first, second = [*islice(filter(None, map(str.strip, read_lines(path, encoding))), 2), "", ""][:2]
-    if first.startswith("[") and not (first.endswith("]") and second):
-        for number, row in enumerate(_parse_json(path, "".join(read_lines(path, encoding)), 1), 1):
+    is_array = first.startswith("[") and not (first.endswith("]") and second)
+    if is_array or (first.startswith("{") and not first.endswith("}")):
+        whole = _parse_json(path, "".join(read_lines(path, encoding)), 1)
+        for number, row in enumerate(whole if isinstance(whole, list) else [whole], 1):
             yield f"record {number}", row
         return
     for number, line in enumerate(read_lines(path, encoding), 1):
@@ -97,7 +125,7 @@ def _find_header(path: Path, encoding: str, layouts: tuple[tuple[str, ...], ...]
             if any(set(layout) <= set(header) for layout in layouts):
                 return number, delimiter, header
     first = next((line.strip()[:200] for line in lines if line.strip()), "")
-    raise InputError(f"{path}: {_missing(layouts)}; its first row is {first!r}. If it is not data, leave it out")
+    raise _NoTextError(f"{path}: {_missing(layouts)}; its first row is {first!r}")
 
 
 def _field_name(name: str) -> str:
@@ -119,7 +147,7 @@ def _document(row: Any, layouts: tuple[tuple[str, ...], ...]) -> Document:
     row = {_field_name(name): value for name, value in row.items()}
     layout = next((layout for layout in layouts if all(name in row for name in layout)), None)
     if layout is None:
-        raise ValueError(f"{_missing(layouts)}; it has {', '.join(row)}")
+        raise _NoTextError(f"{_missing(layouts)}; it has {', '.join(row)}")
     if len(layout) == 1:
         value = row[layout[0]]
         if layout[0] in ("messages", "conversations") and isinstance(value, str):  # a CSV cell

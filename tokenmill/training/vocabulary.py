@@ -47,7 +47,8 @@ def build_tokenizer(splitter: Splitter, data: Data, starts_at_line: bool) -> Tok
         tokenizer.train_from_iterator(_sample(splitter), merger)
     line_break = tokenizer.encode("\n").ids
     has_it = starts_at_line and line_break != [tokenizer.token_to_id(UNKNOWN)]
-    return _files(tokenizer, starts_documents=not data.pack, start=line_break[0] if has_it else None)
+    start = line_break[0] if has_it else None
+    return _files(tokenizer, starts_documents=not data.pack, start=start, closed=data.tokenizer == "char")
 
 
 def word_list_tokenizer(words: Sequence[str]) -> TokenizerFiles:
@@ -56,7 +57,7 @@ def word_list_tokenizer(words: Sequence[str]) -> TokenizerFiles:
     tokenizer = _word_level(_numbered([*words, UNKNOWN]), "|".join([*map(re.escape, filter(None, odd)), _WORD]))
     if all(word == word.lower() for word in words):
         tokenizer.normalizer = normalizers.Lowercase()
-    return _files(tokenizer, starts_documents=False)
+    return _files(tokenizer, starts_documents=False, start=None, closed=True)
 
 
 def fetch_tokenizer(source: str) -> TokenizerFiles:
@@ -113,16 +114,17 @@ def _sample(splitter: Splitter) -> Iterable[str]:
         seen += len(text)
 
 
-def _files(tokenizer: Tokenizer, starts_documents: bool, start: int | None = None) -> TokenizerFiles:
+def _files(tokenizer: Tokenizer, starts_documents: bool, start: int | None, closed: bool) -> TokenizerFiles:
+    """A `closed` vocabulary covers all the data, so its unknown token is for prompts, and is never written."""
     tokenizer.add_special_tokens([END])
     if starts_documents:  # the model has only seen the end token at position 0, so prompts must start with it too
         marker = [(END, tokenizer.token_to_id(END))]
         tokenizer.post_processor = processors.TemplateProcessing(single=f"{END} $A", special_tokens=marker)
     config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": END, "clean_up_tokenization_spaces": False}
     end = tokenizer.token_to_id(END)
-    configs = {
-        "tokenizer_config.json": config,
-        "generation_config.json": {"bos_token_id": end if start is None else start, "eos_token_id": end},
-    }
+    generation: dict[str, object] = {"bos_token_id": end if start is None else start, "eos_token_id": end}
+    if closed:
+        generation["suppress_tokens"] = [tokenizer.token_to_id(UNKNOWN)]
+    configs = {"tokenizer_config.json": config, "generation_config.json": generation}
     files = {name: json.dumps(content, indent=2).encode() + b"\n" for name, content in configs.items()}
     return {"tokenizer.json": tokenizer.to_str().encode(), **files}

@@ -1,0 +1,26 @@
+"""Options that several commands share."""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+if TYPE_CHECKING:
+    from tokenmill.training.recipe import Recipe
+
+RecipeName = Annotated[str | None, Option(help="A built-in recipe or a TOML file.", metavar="NAME|FILE")]
+Assignments = Annotated[
+    list[str] | None, Option("--set", help="Change a recipe key, such as model.layers=6.", metavar="KEY=VALUE")
+]
+Base = Annotated[str | None, Option("--from", help="Fine-tune this model.", metavar="MODEL")]
+Lora = Annotated[int | None, Option(help="Train a LoRA adapter of this rank.", metavar="RANK")]
+Steps = Annotated[int | None, Option(help="How many updates a run makes.")]
+Encoding = Annotated[str | None, Option(help="Of the files.  [default: utf-8]")]
+Threads = Annotated[int | None, Option(help="CPU threads.  [default: one for each core]", min=1, max=1024)]
+
+
+def chosen_recipe(name: str | None, assignments: list[str] | None, options: dict[str, Any]) -> "Recipe":
+    """`options` are recipe keys with an option of their own, or None where it was not given. They win over --set."""
+    from tokenmill.training.recipe import load_recipe, parse_overrides
+
+    overrides = parse_overrides(assignments or []) | {key: value for key, value in options.items() if value is not None}
+    return load_recipe(name, {"train.seconds": None, **overrides} if "train.steps" in overrides else overrides)
