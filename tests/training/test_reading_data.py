@@ -93,19 +93,32 @@ def test_a_long_file_among_many_notes_is_never_held_out_whole(tmp_path):
         assert counts[1] / sum(counts) == pytest.approx(0.1, abs=0.03)
 
 
-@pytest.mark.parametrize(("notes", "split"), [(20, "tail"), (60, "document")])
-def test_a_passage_that_two_notes_or_an_export_share_is_never_on_both_sides(tmp_path, notes, split):
+@pytest.mark.parametrize("split", ["tail", "auto"])
+def test_a_passage_that_two_notes_or_an_export_share_is_never_on_both_sides(tmp_path, split):
+    notes = 20
     passages = paragraphs(6 * notes)
     for number in range(notes):
         (tmp_path / f"{number}.md").write_text("\n\n".join(passages[6 * number :][:6]), "utf-8")
     export = [{"text": "Copied:\n\n" + "\n\n".join(passages[start::notes])} for start in range(notes)]
     (tmp_path / "export.json").write_text(json.dumps(export))
-    settings = TINY | {"data.validation": 0.2}
-    assert prepared([tmp_path], settings).recipe.data.split == split
-    texts = split_texts([tmp_path], settings)
+    texts = split_texts([tmp_path], TINY | {"data.validation": 0.2, "data.split": split})
     held_out = [passage for passage in passages if passage in texts["validation"]]
     assert held_out
     assert not [passage for passage in held_out if passage in texts["train"]]
+
+
+@pytest.mark.parametrize("long_file", [0, 200])
+def test_notes_are_held_out_whole_and_by_size(tmp_path, long_file):
+    for number in range(20):
+        (tmp_path / f"{number}.md").write_text(prose(5, seed=number + 1) + "Signed, me", "utf-8")
+    for number in range(100):
+        (tmp_path / f"stub{number}.md").write_text(str(number))
+    (tmp_path / "long.txt").write_text("\n\n".join(paragraphs(long_file)), "utf-8")
+    for seed in range(10):
+        texts = split_texts([tmp_path], TINY | {"data.split_seed": seed, "data.test": 0.1})
+        assert texts["train"].count("Signed, me") >= 15
+        for name in ("validation", "test"):
+            assert len(texts[name]) / sum(map(len, texts.values())) == pytest.approx(0.1, abs=0.05)
 
 
 UNRELATED = {

@@ -111,7 +111,11 @@ def _from_text(
     contents = [[source.name, [(path.suffix, digests[str(path)]) for path in source.files]] for source in sources]
     key: list[object] = [contents, data.model_dump(exclude={"sources"})]
     if files is None and data.tokenizer in vocabulary.OWN_KINDS:
-        books = (recipe.model.kind, data.documents, data.split, data.pack) == ("transformer", "files", "tail", True)
+        books = splitter.is_mostly_books and (recipe.model.kind, data.documents, data.pack) == (
+            "transformer",
+            "files",
+            True,
+        )
         build = partial(vocabulary.build_tokenizer, splitter, data, starts_at_line=books)
         folder = cached("tokenizers", [key, books], lambda into: _write(into, build()))
         files = {path.name: path.read_bytes() for path in folder.iterdir()}

@@ -44,7 +44,7 @@ class Data(_Section):
     documents: Literal["files", "paragraphs", "lines"] = "files"
     column: str | None = None
     max_documents: Annotated[int, Field(gt=0)] | None = None  # of each streamed data set
-    split: Literal["auto", "tail", "document", "random"] = "auto"
+    split: Literal["auto", "tail", "notes", "document", "random"] = "auto"
     split_seed: int = 0
     validation: Share | None = None
     test: Share = 0.0

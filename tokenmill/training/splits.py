@@ -1,10 +1,10 @@
 """Which text is trained on and which is held out. This is settled before any window is cut."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from hashlib import blake2b
-from itertools import islice
+from itertools import accumulate, islice
 from pathlib import Path
 
 from tokenmill.training.recipe import Data
@@ -15,7 +15,6 @@ from tokenmill.training.text import PARAGRAPH_BREAK
 SPLITS = ("train", "validation", "test")
 
 _USUAL_VALIDATION = 0.1
-_MOST_BOOKS = 50  # more files than this are notes or articles, and are held out whole if each is small
 _RANKED_DOCUMENTS = 100_000
 _SHORTEST_LEAK = 40  # shorter lines and paragraphs, such as headings, recur without being copies
 
@@ -23,29 +22,45 @@ _SHORTEST_LEAK = 40  # shorter lines and paragraphs, such as headings, recur wit
 def resolve_split(sources: Sequence[Source], data: Data, most_bytes: int) -> dict[str, object]:
     """Recipe settings for an open `validation`, of about `most_bytes` at most, and an `auto` split."""
     files = [path for source in sources for path in source.files]
-    size, share, split = sum(path.stat().st_size for path in files), data.validation, data.split
+    share, split = data.validation, data.split
     if share is None:  # to one digit, so that line endings do not move the split
-        share = min(_USUAL_VALIDATION, float(f"{most_bytes / max(size, 1):.0e}"))
-    if split == "auto":
-        books = [path.stat().st_size for path in files if is_one_document(path, data)]
-        split = "tail" if books and (len(books) <= _MOST_BOOKS or max(books) > share * size) else "document"
+        share = min(_USUAL_VALIDATION, float(f"{most_bytes / max(_bytes(files), 1):.0e}"))
+    if split == "auto" and not any(is_one_document(path, data) for path in files):
+        split = "document"
+    elif split == "auto":
+        split = "tail" if _books(files, data, share) == set(files) else "notes"
     return {"data.validation": share, "data.split": split}
+
+
+def _books(files: Sequence[Path], data: Data, share: float) -> set[Path]:
+    """Text files that are too long to be held out whole."""
+    longest = share * _bytes(files)
+    return {path for path in files if is_one_document(path, data) and path.stat().st_size > longest}
+
+
+def _bytes(files: Iterable[Path]) -> int:
+    return sum(path.stat().st_size for path in files)
 
 
 class Splitter:
     def __init__(self, sources: Sequence[Source], data: Data) -> None:
-        self._files = [path for source in sources for path in source.files]
-        self._numbers = {path: number for number, path in enumerate(self._files)}
+        self._files = files = [path for source in sources for path in source.files]
+        self._numbers = {path: number for number, path in enumerate(files)}
         self._data = data
         self._held_out = (data.validation or 0) + data.test
         self._tail_sizes: dict[Path, int] = {}
-        # Notes get copied, quoted and exported, so whole ones that differ may still share passages.
-        has_notes = any(is_one_document(path, data) for path in self._files)
-        self._screens = data.split == "tail" or (data.split == "document" and has_notes)
+        # Notes often end alike, so holding out the tail of each would hide their endings from training.
+        self._tailed = _books(files, data, data.validation or 0) if data.split == "notes" else set()
+        if data.split == "tail":
+            self._tailed = set(files)
+
+    @property
+    def is_mostly_books(self) -> bool:
+        return 2 * _bytes(self._tailed) > _bytes(self._files)
 
     def pieces(self, path: Path) -> Iterator[tuple[str, Piece]]:
         for split, piece in self._assigned(path):
-            if split == "train" and self._screens:
+            if split == "train" and self._data.split in ("tail", "notes"):
                 piece = self._without_leaks(piece)
             if piece.content:
                 yield split, piece
@@ -55,7 +70,7 @@ class Splitter:
             yield from (plain_text(piece.content) for split, piece in self.pieces(path) if split in splits)
 
     def _assigned(self, path: Path) -> Iterator[tuple[str, Piece]]:
-        return self._by_tail(path) if self._data.split == "tail" else self._by_ticket(path)
+        return self._by_tail(path) if path in self._tailed else self._by_ticket(path)
 
     def _by_ticket(self, path: Path) -> Iterator[tuple[str, Piece]]:
         ticket = self._file_ticket(path) if is_one_document(path, self._data) else None
@@ -76,18 +91,29 @@ class Splitter:
     def _limits(self) -> list[bytes]:
         """The lowest tickets are held out. Ranking the first ones makes the shares exact on a small corpus."""
 
-        def tickets() -> Iterator[bytes]:
-            for path in self._files:
+        def documents() -> Iterator[tuple[bytes, int]]:
+            for path in (path for path in self._files if path not in self._tailed):
+                contents = (piece.content for piece in read_pieces(path, self._data))
                 if is_one_document(path, self._data):
-                    yield self._file_ticket(path)
+                    yield self._file_ticket(path), sum(map(_size, contents))
                 else:
-                    pieces = enumerate(read_pieces(path, self._data))
-                    yield from (self._ticket(path, number, piece.content) for number, piece in pieces)
+                    yield from ((self._ticket(path, at, each), _size(each)) for at, each in enumerate(contents))
 
-        ranked = sorted(set(islice(tickets(), _RANKED_DOCUMENTS)))
-        shares = (self._data.validation, self._data.test)
-        validation, test = (max(1, round(share * len(ranked))) if share else 0 for share in shares)
-        return [ranked[count] if count < len(ranked) else b"\xff" * 9 for count in (validation + test, test)]
+        def count(share: float | None, taken: int) -> int:
+            if not share:
+                return 0
+            if self._data.split != "notes":
+                return max(1, round(share * len(ranked)))
+            # By size, or a few one-line notes could be all that is held out.
+            rest, room = [sizes[ticket] for ticket in ranked[taken:]], share * sum(sizes.values())
+            fitting = sum(end - size / 2 <= room for end, size in zip(accumulate(rest), rest, strict=True))
+            return fitting if self._tailed else max(fitting, 1)
+
+        sizes = dict(islice(documents(), _RANKED_DOCUMENTS))
+        ranked = sorted(sizes)
+        test = count(self._data.test, 0)
+        held_out = test + count(self._data.validation, test)
+        return [ranked[number] if number < len(ranked) else b"\xff" * 9 for number in (held_out, test)]
 
     def _by_tail(self, path: Path) -> Iterator[tuple[str, Piece]]:
         if path not in self._tail_sizes:
