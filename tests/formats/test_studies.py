@@ -79,6 +79,19 @@ def test_an_interrupted_sweep_resumes_and_scores_the_test_split_once(words, swep
         tokenmill(*command, "--grid", "model.width=8,16")
 
 
+def test_a_resumed_sweep_keeps_the_split_that_its_first_run_recorded(words, tmp_path, monkeypatch):
+    def first_only(files, folder, recipe, **options):
+        train(files, folder, recipe.with_overrides({"data.split": "tail"}), **options)
+        raise KeyboardInterrupt
+
+    train, command = run.train, ["sweep", words, "--out", tmp_path, *QUICK, "--seeds", 2]
+    with monkeypatch.context() as patch:
+        patch.setattr(run, "train", first_only)
+        tokenmill(*command, status=130)
+    tokenmill(*command)
+    assert read_run(tmp_path / "1-seed1")["recipe"]["data.split"] == "tail"
+
+
 def test_tokenizers_are_compared_by_bits_per_byte(words, tmp_path):
     output = tokenmill("sweep", words, "--out", tmp_path, *QUICK, "--grid", "data.tokenizer=byte,char", "--seeds", 1)
     assert "Validation bits per byte" in output

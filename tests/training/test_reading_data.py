@@ -18,6 +18,7 @@ from tokenmill.model_core.errors import InputError
 from tokenmill.training.batches import Sequences, shuffled
 from tokenmill.training.encoding import Encoder
 from tokenmill.training.recipe import BUILT_IN, Data, load_recipe, parse_overrides
+from tokenmill.training.sources import find_sources
 from tokenmill.training.tables import read_records
 from tokenmill.training.text import read_blocks
 
@@ -93,15 +94,14 @@ def test_a_long_file_among_many_notes_is_never_held_out_whole(tmp_path):
         assert counts[1] / sum(counts) == pytest.approx(0.1, abs=0.03)
 
 
-@pytest.mark.parametrize("split", ["tail", "auto"])
-def test_a_passage_that_two_notes_or_an_export_share_is_never_on_both_sides(tmp_path, split):
+def test_a_passage_that_two_notes_or_an_export_share_is_never_on_both_sides(tmp_path):
     notes = 20
     passages = paragraphs(6 * notes)
     for number in range(notes):
         (tmp_path / f"{number}.md").write_text("\n\n".join(passages[6 * number :][:6]), "utf-8")
     export = [{"text": "Copied:\n\n" + "\n\n".join(passages[start::notes])} for start in range(notes)]
     (tmp_path / "export.json").write_text(json.dumps(export))
-    texts = split_texts([tmp_path], TINY | {"data.validation": 0.2, "data.split": split})
+    texts = split_texts([tmp_path], TINY | {"data.validation": 0.2})
     held_out = [passage for passage in passages if passage in texts["validation"]]
     assert held_out
     assert not [passage for passage in held_out if passage in texts["train"]]
@@ -391,3 +391,17 @@ def test_none_reopens_a_key_that_a_recipe_sets():
 def test_a_bad_setting_is_explained(assignment, message):
     with pytest.raises(InputError, match=message):
         load_recipe(None, parse_overrides([assignment]))
+
+
+def test_stored_runs_that_hold_out_tails_keep_their_records_whole(tmp_path):
+    shared = paragraphs(1, seed=9)[0]
+    path = write_jsonl(tmp_path / "a.jsonl", [{"text": f"{text}\n\n{shared}"} for text in paragraphs(20)])
+    texts = split_texts([path], TINY | {"data.split": "tail"})
+    assert [text.count(shared) for text in texts.values()] == [18, 2]
+
+
+def test_arrays_are_found_beside_a_table_that_is_no_data(tmp_path):
+    for name in ("test_inputs.npy", "test_targets.npy"):
+        np.save(tmp_path / name, [1])
+    (tmp_path / "meta.json").write_text('{"version": 1}')
+    assert [path.suffix for path in find_sources([tmp_path], Data())[0].files] == [".npy", ".npy"]

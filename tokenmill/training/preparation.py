@@ -54,7 +54,8 @@ def prepare(recipe: Recipe, tokenizer_files: TokenizerFiles | None = None, run: 
 
     chat = typical_conversation(sources, recipe.data)
     question = next((turn["content"] for turn in chat or () if turn["role"] == "user"), "")
-    recipe = recipe.with_defaults({"data.pack": not chat, "evaluation.prompt": question[:_LONGEST_QUESTION]})
+    prompt = recipe.evaluation.prompt or question[:_LONGEST_QUESTION]
+    recipe = recipe.with_defaults({"data.pack": not chat}).with_overrides({"evaluation.prompt": prompt})
     if arrays := read_arrays(sources):
         recipe, splits, config, files = _from_arrays(recipe, arrays)
     else:
@@ -111,11 +112,8 @@ def _from_text(
     contents = [[source.name, [(path.suffix, digests[str(path)]) for path in source.files]] for source in sources]
     key: list[object] = [contents, data.model_dump(exclude={"sources"})]
     if files is None and data.tokenizer in vocabulary.OWN_KINDS:
-        books = splitter.is_mostly_books and (recipe.model.kind, data.documents, data.pack) == (
-            "transformer",
-            "files",
-            True,
-        )
+        runs_on = recipe.model.kind == "transformer" and data.documents == "files" and data.pack
+        books = runs_on and splitter.is_mostly_books
         build = partial(vocabulary.build_tokenizer, splitter, data, starts_at_line=books)
         folder = cached("tokenizers", [key, books], lambda into: _write(into, build()))
         files = {path.name: path.read_bytes() for path in folder.iterdir()}

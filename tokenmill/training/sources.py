@@ -82,7 +82,7 @@ def as_recorded(sources: Sequence[Source], digests: Mapping[str, str], recorded:
             f"the data has changed since the run was started ({changed[0]}), so its splits no longer hold; "
             "to go on from its model, train with --from and a new --out"
         )
-    _report_left_out("newer than the run", tuple(Path(path).name for path in digests if path not in kept))
+    _report_left_out("not part of this run", tuple(Path(path).name for path in digests if path not in kept))
     return found
 
 
@@ -134,7 +134,7 @@ def _folder_files(folder: Path, data: Data) -> tuple[Path, ...]:
     readable = [file for file in files if file.suffix.lower() in _TEXT_SUFFIXES]
     texts = [file for file in readable if not _is_table(file) or tables.is_data(file, data)]
     # Where no file has text, the first table stays, so that reading it says which field is missing.
-    if not (found := texts or readable[:1] or arrays):
+    if not (found := texts or arrays or readable[:1]):
         raise InputError(f"{folder} holds no data files ({', '.join(_TEXT_SUFFIXES + _ARRAY_SUFFIXES)})")
     if texts:
         others = sorted(set(files) - set(texts), key=lambda file: (not _is_table(file), file))

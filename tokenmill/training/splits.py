@@ -142,7 +142,7 @@ class Splitter:
         ):
             if whole:
                 found.add(hash(_plain(content)))
-            if isinstance(content, str):
+            if isinstance(content, str) and self._has_passages(whole):
                 parts = map(str.strip, _paragraphs(content) + content.split("\n"))
                 found.update(hash(part) for part in parts if len(part) >= _SHORTEST_LEAK)
         return found
@@ -152,10 +152,14 @@ class Splitter:
         (content, whole), held_out = piece, self._held_out_hashes
         if whole and hash(_plain(content)) in held_out:
             return Piece("", whole)
-        if isinstance(content, str):
+        if isinstance(content, str) and self._has_passages(whole):
             for cut in (_paragraphs, lambda text: text.splitlines(keepends=True)):
                 content = "".join(part for part in cut(content) if hash(part.strip()) not in held_out)
         return Piece(content, whole)
+
+    def _has_passages(self, whole: bool) -> bool:
+        """Beside notes, a record is often an export of them. `tail` compares records whole, as its stored runs did."""
+        return not whole or self._data.split == "notes"
 
 
 def _boundary(text: str, start: int, reach: int) -> int:

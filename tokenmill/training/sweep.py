@@ -76,6 +76,8 @@ def run_sweep(
     sweep = _open(out, plan)
     if sweep["result"]:
         return sweep
+    if begun := min(out.glob(f"*/{records.RUN}"), default=None):  # a later release may choose `auto` differently
+        recipe = recipe.with_overrides({"data.split": records.recipe_of(records.read_run(begun.parent)).data.split})
     _check_prepared([recipe.with_overrides(settings) for settings in variants], grid)
 
     with records.sole_writer(out):
