@@ -4,13 +4,14 @@ import torch
 
 from tests.support import VARIANTS, random_tokens, reference_logits, tiny_model
 from tokenmill.model_core.checkpoint import Checkpoint
+from tokenmill.model_core.models.loading import load_module
 from tokenmill.model_core.models.transformer import Transformer
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_logits_match_transformers(variant):
     checkpoint, tokens = Checkpoint(tiny_model(variant)), random_tokens(70)
-    model = Transformer.from_checkpoint(checkpoint)
+    model = load_module(checkpoint)
     with torch.no_grad():
         logits = model(torch.tensor([tokens, tokens[::-1]]))
     np.testing.assert_allclose(logits[0], reference_logits(tiny_model(variant), tokens), atol=2e-4)
@@ -29,7 +30,7 @@ def test_a_new_model_guesses_evenly_and_every_weight_learns(variant):
 
 
 def test_dropout_acts_only_in_training():
-    model = Transformer.from_checkpoint(Checkpoint(tiny_model()), dropout=0.2)
+    model = load_module(Checkpoint(tiny_model()), dropout=0.2)
     tokens = torch.tensor([random_tokens(9)])
     assert torch.equal(model(tokens), model(tokens))
     assert not torch.equal(model.train()(tokens), model(tokens))

@@ -23,9 +23,9 @@ def new_module(config: TransformerConfig | NgramConfig | MlpConfig | ClassifierC
 
 def load_module(checkpoint: Checkpoint, dropout: float = 0.0) -> Module:
     """In float32 on the CPU, in evaluation mode."""
-    if isinstance(checkpoint.any_config, TransformerConfig):
-        return Transformer.from_checkpoint(checkpoint, dropout)
-    tensors = {name: torch.from_numpy(np.array(checkpoint.tensor(name), np.float32)) for name in checkpoint.shapes}
-    module = new_module(checkpoint.any_config, dropout)
-    module.load_state_dict(tensors)
+    # Drawing a transformer's weights only to replace them takes long; for the small kinds, setting up "meta" is slower.
+    with torch.device("meta" if isinstance(checkpoint.any_config, TransformerConfig) else "cpu"):
+        module = new_module(checkpoint.any_config, dropout)
+    arrays = {name: np.array(checkpoint.tensor(name), np.float32, order="C") for name in checkpoint.shapes}
+    module.load_state_dict({name: torch.from_numpy(array) for name, array in arrays.items()}, assign=True)
     return module.eval()

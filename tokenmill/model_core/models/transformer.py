@@ -7,14 +7,11 @@ as a fused kernel would want. The one here takes whole sequences and is differen
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Self
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from tokenmill.model_core.checkpoint import Checkpoint
 from tokenmill.model_core.config import TransformerConfig
 from tokenmill.model_core.rope import rope_tables
 
@@ -183,18 +180,6 @@ class Transformer(nn.Module):
                 nn.init.normal_(module.weight, std=_INITIAL_SPREAD / math.sqrt(depth))
             if isinstance(module, nn.Linear) and module.bias is not None:
                 nn.init.zeros_(module.bias)
-
-    @classmethod
-    def from_checkpoint(cls, checkpoint: Checkpoint, dropout: float = 0.0) -> Self:
-        """In float32 on the CPU, in evaluation mode."""
-        with torch.device("meta"):
-            model = cls(checkpoint.config, dropout)
-        tensors = {
-            name: torch.from_numpy(np.array(checkpoint.tensor(name), np.float32, order="C"))
-            for name in checkpoint.shapes
-        }
-        model.load_state_dict(tensors, assign=True)
-        return model.eval()
 
     @property
     def head_weight(self) -> Tensor:
