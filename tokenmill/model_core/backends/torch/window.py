@@ -12,6 +12,7 @@ from tokenmill.model_core.backends.torch.step import Outputs, Step
 from tokenmill.model_core.checkpoint import Checkpoint
 from tokenmill.model_core.errors import InputError
 from tokenmill.model_core.models.loading import load_module
+from tokenmill.model_core.models.mlp import Mlp
 from tokenmill.model_core.models.ngram import WindowModel
 
 
@@ -27,6 +28,9 @@ class WindowBackend:
         if options.threads:
             torch.set_num_threads(options.threads)
         self._model = cast(WindowModel, load_module(checkpoint))
+        if isinstance(self._model, Mlp):
+            # BLAS orders its sums by the batch's size. In float64, that is lost when logits are rounded to float32.
+            self._model.double()
         self.context = self._model.config.context
         self.vocab_size = self._model.config.vocab_size
         self._token_count = min(token_count, self.vocab_size)
