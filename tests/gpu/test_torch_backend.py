@@ -6,10 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from torch.nn import functional
 
 from tests.gpu.harness import CARD, FUSED, PLAIN, engine_for, finish, scores_of
 from tests.support import VARIANTS, VOCAB, random_tokens, reference_logprobs, reference_model, tiny_model, write_model
 from tokenmill.model_core.backends.protocol import PAGE_SIZE
+from tokenmill.model_core.backends.torch import plain
 from tokenmill.model_core.engine.request import Request, Sampling
 from tokenmill.model_core.errors import InputError
 
@@ -49,6 +51,19 @@ def check_variant(variant, path):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_plain_operators_match_transformers(variant, path):
     check_variant(variant, path)
+
+
+def test_plain_attention_takes_a_long_prompt_in_bounded_pieces(monkeypatch):
+    attend, pairs = functional.scaled_dot_product_attention, []
+
+    def counted(query, key, value, mask, **options):
+        pairs.append(mask.numel())
+        return attend(query, key, value, mask, **options)
+
+    monkeypatch.setattr(functional, "scaled_dot_product_attention", counted)
+    monkeypatch.setattr(plain, "_PAIRS_AT_ONCE", 500)
+    check_variant("qwen3-window", "plain-cpu")
+    assert max(pairs) <= 500
 
 
 @pytest.mark.parametrize("path", FUSED)

@@ -12,6 +12,7 @@ from tokenmill.model_core.backends.torch.weights import Weights
 from tokenmill.model_core.models.transformer import Attention, Operations, visibility
 
 _KEYS_AT_ONCE = 1 << 16  # bounds the copy of the cache that one attention call works on
+_PAIRS_AT_ONCE = 1 << 22  # of a query and a key; with a mask and shared KV heads, torch may hold the score of each
 
 
 class PagedOperations(Operations):
@@ -34,7 +35,9 @@ class PagedOperations(Operations):
             rows = step.first_rows[group, None] + np.arange(counts[group[0]])
             # Shorter sequences repeat their last key: it is masked, but unwritten memory might hold NaN.
             keys = np.minimum(np.arange(ends[group].max()), ends[group, None] - 1)
-            self._groups.append((self._upload(rows), self._locate(step.entries["slot"][group, None], keys)))
+            places = self._locate(step.entries["slot"][group, None], keys)
+            pieces = np.array_split(rows, -(-rows.shape[1] * keys.size // _PAIRS_AT_ONCE), axis=1)
+            self._groups += [(self._upload(piece), places) for piece in pieces]
 
     def _upload(self, indices: np.ndarray) -> Tensor:
         return torch.from_numpy(indices.astype(np.int64)).to(self._device)
