@@ -1,19 +1,17 @@
 """The torch back end: chooses precision, KV pool and kernels for a device."""
 
-import importlib.util
 import logging
-import math
-import os
-import shutil
 from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
 from tokenmill.model_core.backends.protocol import PAGE_SIZE, BackendOptions, Precision, Slots
+from tokenmill.model_core.backends.torch.fused.requirements import shape_obstacle, toolchain_obstacle
 from tokenmill.model_core.backends.torch.plain import PlainRunner
 from tokenmill.model_core.backends.torch.weights import Weights
 from tokenmill.model_core.checkpoint import Checkpoint
+from tokenmill.model_core.config import TransformerConfig
 from tokenmill.model_core.errors import InputError
 
 if TYPE_CHECKING:
@@ -24,7 +22,6 @@ logger = logging.getLogger(__name__)
 # Leaves room for a second copy during a reload, and for a training run on the same card.
 _SHARE_OF_FREE_MEMORY = 0.25
 _SHARED_MEMORY_POOL_BYTES = 2 << 30
-_WIDEST_FUSED_HEAD = 256  # attention's tiles must fit in shared memory
 
 
 class TorchBackend:
@@ -34,7 +31,7 @@ class TorchBackend:
         self, checkpoint: Checkpoint, token_count: int, options: BackendOptions, device: str, fused: bool | None = None
     ) -> None:
         config, place = checkpoint.config, torch.device(device)
-        fused = config.head_dim <= _WIDEST_FUSED_HEAD and _runs_triton(place) if fused is None else fused
+        fused = _runs_triton(config, place) if fused is None else fused
         if options.threads:
             torch.set_num_threads(options.threads)
         self.name = f"{'triton' if fused else 'torch'}-{place.type}"
@@ -59,7 +56,7 @@ class TorchBackend:
             with torch.no_grad():
                 self._runner = kind(weights, self.cache, self.slots, min(token_count, config.vocab_size))
         except torch.OutOfMemoryError:
-            size = sum(map(math.prod, checkpoint.shapes.values()))
+            size = checkpoint.parameters
             raise InputError(
                 f"{device} has too little free memory for {size:,} parameters in {self.precision} and their KV pool"
             ) from None
@@ -85,14 +82,12 @@ def _is_ampere(device: torch.device) -> bool:
     return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
-def _runs_triton(device: torch.device) -> bool:
+def _runs_triton(config: TransformerConfig, device: torch.device) -> bool:
     if not _is_ampere(device):
         return False
-    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
-    if compiler and importlib.util.find_spec("triton"):
-        return True
-    logger.warning("serving on plain torch operators, which is slow: the fast path needs Triton and a C compiler")
-    return False
+    if obstacle := shape_obstacle(config) or toolchain_obstacle():
+        logger.warning("serving on plain torch operators, which is slow: %s", obstacle)
+    return not obstacle
 
 
 def _stored_precision(checkpoint: Checkpoint, device: torch.device) -> Precision:

@@ -17,6 +17,9 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+# Triton 3.5, which torch 2.9 brings, has no such option and raises at once.
+_LENIENT = {} if triton.__version__.startswith("3.5.") else {"ignore_errors": True}
+
 
 @triton.jit
 def admit_successor(OVERLAP: tl.constexpr):
@@ -46,7 +49,7 @@ class Launcher:
         """Inside, kernels are not run but compiled, on all cores. One that fails says so when it is launched."""
         self._compile_only = True
         try:
-            with ThreadPoolExecutor(os.cpu_count()) as pool, triton.AsyncCompileMode(pool, ignore_errors=True):
+            with ThreadPoolExecutor(os.cpu_count()) as pool, triton.AsyncCompileMode(pool, **_LENIENT):
                 yield
         finally:
             self._compile_only = False

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from tokenmill.model_core.backends.protocol import Slots
+from tokenmill.model_core.backends.torch.fused.requirements import STEP_TOKENS
 from tokenmill.model_core.backends.torch.fused.stepper import Stepper
 from tokenmill.model_core.backends.torch.scoring import NO_SCORES, score, score_records
 from tokenmill.model_core.backends.torch.step import Step, spread
@@ -41,7 +42,7 @@ class Flight:
 
 
 class FusedRunner:
-    step_tokens = 4096
+    step_tokens = STEP_TOKENS
     busy_step_tokens = 2048
 
     def __init__(self, weights: Weights, cache: Tensor, slots: Slots, token_count: int) -> None:

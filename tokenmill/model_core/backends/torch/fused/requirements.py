@@ -1,0 +1,46 @@
+"""What the kernels need of a model and of the machine. This module does not import Triton."""
+
+import importlib.util
+import os
+import shutil
+import sysconfig
+from pathlib import Path
+
+from tokenmill.model_core.config import TransformerConfig
+from tokenmill.model_core.quantization import padded
+
+STEP_TOKENS = 4096
+# Attention holds all the query heads of one KV head in a tile, which must fit in 99 KB of shared memory.
+_WIDEST_HEAD = 256
+_LARGEST_GROUP = 64
+_LARGEST_TILE = 4096
+
+
+def shape_obstacle(config: TransformerConfig) -> str | None:
+    """Why the kernels cannot compute this model, if they cannot."""
+    group = config.heads // config.kv_heads
+    tile = 1 << ((group - 1).bit_length() + (config.head_dim - 1).bit_length())  # each is padded to a power of two
+    if config.head_dim > _WIDEST_HEAD or group > _LARGEST_GROUP or tile > _LARGEST_TILE:
+        return f"{group} query heads of {config.head_dim} values to a KV head do not fit the fast path's tiles"
+    # Every matrix has the model's width for one side, and every activation a step's rows.
+    longest = max(
+        config.width,
+        config.vocab_size,
+        config.mlp_width * (1 + config.gated),
+        config.head_dim * (config.heads + 2 * config.kv_heads),
+        config.context if config.positions == "learned" else 0,
+    )
+    if padded(longest) * max(padded(config.width), STEP_TOKENS) >= 1 << 31:
+        return f"a dimension of {longest:,} is too large for the fast path's 32-bit offsets"
+    return None
+
+
+def toolchain_obstacle() -> str | None:
+    """Triton builds its launchers as C extensions. This looks where it does."""
+    if not importlib.util.find_spec("triton"):
+        return "the fast path needs Triton"
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        return "the fast path needs a C compiler"
+    if not Path(sysconfig.get_path("include", "posix_prefix"), "Python.h").exists():
+        return "the fast path needs Python's C headers (python3-dev)"
+    return None
