@@ -148,7 +148,8 @@ def test_a_huge_prompt_is_echoed_and_slides(server):
 
 
 def test_an_empty_prompt_starts_a_document(server):
-    assert server.choice(prompt="", **LONG)["prompt_token_ids"] == [EOS]
+    empty, spelled = server.choice(prompt="", seed=0, **LONG), server.choice(prompt=[EOS], seed=0, **LONG)
+    assert (empty, empty["prompt_token_ids"], len(empty["token_ids"])) == (spelled, [EOS], 60)
 
 
 def test_tokenizer_routes(server):
@@ -177,7 +178,8 @@ def schema(definition):
         ({"prompt": [259]}, "prompt", "0..258"),
         ({"prompt": [[1], [-1]]}, "prompt", "0..258"),
         ({"prompt": ["a"] * 600, "n": 2}, "prompt", "1024"),
-        ({"prompt": "a" * 10**6}, "prompt", "first 65536 of its 1000000"),
+        ({"prompt": "a" * 10**6}, "prompt", "at least 32256 tokens, but the model's context is 192"),
+        ({"messages": [{"role": "user", "content": "a" * 10**4}] * 100}, "prompt", "at least 32185 tokens"),
         ({"n": 129}, "n", "128"),
         ({"stop": ["a"] * 65}, "stop", "64"),
         ({"stop": "a" * 257}, "stop", "256"),

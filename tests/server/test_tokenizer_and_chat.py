@@ -4,10 +4,12 @@ import shutil
 import pytest
 from transformers import AutoTokenizer
 
+import tokenmill
 from tests.server.serving import HELLO
 from tests.server.vocabularies import CORPUS, KINDS, change_json, model_with
-from tests.support import tiny_model
+from tests.support import tiny_model, write_model
 from tokenmill import CheckpointError, InputError
+from tokenmill.model_core.backends.protocol import MAX_BIASES
 from tokenmill.model_core.chat import ChatTemplate
 from tokenmill.model_core.tokenizer import Tokenizer
 
@@ -57,7 +59,35 @@ def test_every_file_may_name_an_end_token(tmp_path):
     shutil.copytree(tiny_model(), tmp_path, dirs_exist_ok=True)
     change_json(tmp_path / "config.json", eos_token_id=257)
     change_json(tmp_path / "generation_config.json", eos_token_id=[258, 10, 9999])
-    assert Tokenizer(tmp_path).eos_ids == {10, 256, 257, 258}
+    with tokenmill.load(tmp_path, device="cpu", threads=1) as model:
+        replies = {token: model.generate("a", max_tokens=2, logit_bias={token: 100}) for token in range(259)}
+    assert {token for token, reply in replies.items() if reply.finish_reason == "stop"} == {10, 256, 257, 258}
+
+
+def test_suppressed_tokens_are_only_written_on_request(tmp_path):
+    shutil.copytree(tiny_model(), tmp_path, dirs_exist_ok=True)
+    change_json(tmp_path / "generation_config.json", suppress_tokens=[*range(200), 9999])
+    with tokenmill.load(tmp_path, device="cpu", threads=1) as model:
+        assert min(model.generate("a", ignore_eos=True, seed=0).tokens) >= 200
+        assert model.generate("a", max_tokens=1, logit_bias={7: 100}).tokens == [7]
+
+
+def test_suppressed_tokens_do_not_count_against_the_limit_on_biases(tmp_path):
+    write_model(tmp_path, vocab_size=MAX_BIASES + 1)
+    change_json(tmp_path / "generation_config.json", suppress_tokens=[0])
+    with tokenmill.load(tmp_path, device="cpu", threads=1) as model:
+        bias = dict.fromkeys(range(1, MAX_BIASES + 1), 0) | {7: 100}
+        assert model.generate("a", max_tokens=1, logit_bias=bias).tokens == [7]
+
+
+def test_tokens_that_only_the_tokenizers_config_lists(tmp_path):
+    count = KINDS["byte_level"]().get_vocab_size()
+    listed = {count + 1: {"content": "<end>", "special": True}, count: {"content": "<tool_call>", "special": False}}
+    ours = Tokenizer(model_with(tmp_path, "byte_level", added_tokens_decoder=listed))
+    assert ours.encode("<tool_call><end>") == AutoTokenizer.from_pretrained(tmp_path).encode("<tool_call><end>")
+    assert ours.encode("<tool_call><end>") == [count, count + 1] and ours.special_ids == {0, count + 1}
+    with pytest.raises(CheckpointError, match="added_tokens_decoder"):
+        Tokenizer(model_with(tmp_path, "byte_level", added_tokens_decoder={"1": "<end>"}))
 
 
 def test_no_two_bytes_share_a_name():
@@ -73,9 +103,10 @@ def test_templates_agree_with_transformers(tmp_path, place):
     ours, theirs = ChatTemplate(Tokenizer(tmp_path)), AutoTokenizer.from_pretrained(tmp_path)
     for tools, prompt in ((None, True), (TOOLS, False)):
         expected = theirs.apply_chat_template(CHAT, tools, add_generation_prompt=prompt, mood="glad")["input_ids"]
-        assert ours.encode(CHAT, prompt, tools, {"mood": "glad"}) == expected
+        assert ours.tokenize(ours.render(CHAT, prompt, tools, {"mood": "glad"})) == expected
         assert expected.count(1) == 1  # the template's BOS, and not the tokenizer's as well
-    assert ours.encode_unfinished(CHAT) == theirs.apply_chat_template(CHAT, continue_final_message=True)["input_ids"]
+    unfinished = ours.tokenize(ours.render_unfinished(CHAT))
+    assert unfinished == theirs.apply_chat_template(CHAT, continue_final_message=True)["input_ids"]
     with pytest.raises(InputError, match="no tool results"):
         ours.render([{"role": "tool", "content": ""}])
 

@@ -90,26 +90,22 @@ class ChatTemplate:
         except Exception as error:  # a template is a program, and can fail in any way
             raise InputError(f"the model's chat template failed on these messages: {error}", "messages") from None
 
-    def encode(
-        self,
-        messages: Sequence[Message],
-        add_generation_prompt: bool = True,
-        tools: Sequence[Mapping[str, Any]] | None = None,
-        variables: Mapping[str, Any] | None = None,
-    ) -> list[int]:
-        # A model's own template writes its BOS, so the tokenizer must not add a second.
-        text = self.render(messages, add_generation_prompt, tools, variables)
-        return self._tokenizer.encode_prompt(text, add_special_tokens=self.is_plain)
-
-    def encode_unfinished(
+    def render_unfinished(
         self,
         messages: Sequence[Message],
         tools: Sequence[Mapping[str, Any]] | None = None,
         variables: Mapping[str, Any] | None = None,
-    ) -> list[int]:
+    ) -> str:
         """Ends inside the last message, for the model to go on with."""
         last = {**messages[-1], "content": messages[-1]["content"] + _CUT}
         text, cut, _ = self.render([*messages[:-1], last], False, tools, variables).rpartition(_CUT)
         if not cut:
             raise InputError("the model's chat template leaves out the last message", "continue_final_message")
-        return self._tokenizer.encode_prompt(text, add_special_tokens=self.is_plain)
+        return text
+
+    def tokenize(self, rendered: str, enough: int | None = None) -> list[int]:
+        # A model's own template writes its BOS, so the tokenizer must not add a second.
+        return self._tokenizer.encode_prompt(rendered, self.is_plain, enough)
+
+    def encode(self, messages: Sequence[Message], add_generation_prompt: bool = True) -> list[int]:
+        return self.tokenize(self.render(messages, add_generation_prompt))

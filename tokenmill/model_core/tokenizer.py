@@ -11,9 +11,10 @@ import tokenizers
 from tokenizers.pre_tokenizers import ByteLevel
 
 from tokenmill.model_core.errors import CheckpointError, InputError
+from tokenmill.model_core.long_text import encode_in_pieces
 from tokenmill.model_core.snapshot import CONFIG, TOKENIZER_FILES, parse_json
 
-# Longer texts go through the batch call, which costs more to start but releases the GIL.
+# Longer texts are worth releasing the GIL for.
 SHORT_TEXT = 2048
 TOOL_CALL_TAGS = ("<tool_call>", "</tool_call>")
 
@@ -34,6 +35,7 @@ class Tokenizer:
         self.files = {path.name: path.read_bytes() for path in paths if path.is_file()} if files is None else files
         self.config = self._optional("special_tokens_map.json") | self._optional("tokenizer_config.json")
         self.inner = self._read()
+        self._add_listed_tokens()
         self.inner.no_truncation()
         self.inner.no_padding()
         self.token_count: int = max(self.inner.get_vocab().values(), default=0) + 1
@@ -43,24 +45,33 @@ class Tokenizer:
         self.bos_id = bos_ids[0] if bos_ids else None
         self.eos_id = eos_ids[0] if eos_ids else None
         self.eos_ids = frozenset(eos_ids)  # the files may disagree; any of them ends a reply
+        # Training lists those that the model never saw as a target. transformers' `generate` obeys the key too.
+        self.suppressed = self._valid_ids(model_configs[0].get("suppress_tokens"))
         self.special_tokens = {role: text for role in _SPECIAL_ROLES if (text := self._named(role))}
         for role, token in (("bos_token", self.bos_id), ("eos_token", self.eos_id)):
             if token is not None and (added := self.inner.get_added_tokens_decoder().get(token)):
                 self.special_tokens.setdefault(role, added.content)
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+    def reads_as(self, files: Mapping[str, bytes]) -> bool:
+        """Whether these files would make the same tokenizer, as a run's next checkpoint does."""
+        ours, theirs = self._optional(CONFIG), parse_json(files[CONFIG], self.folder / CONFIG)
+        same_ids = all(ours.get(key) == theirs.get(key) for key in ("bos_token_id", "eos_token_id"))
+        return same_ids and all(files.get(name) == self.files.get(name) for name in TOKENIZER_FILES)
+
+    def encode(self, text: str, add_special_tokens: bool = True, enough: int | None = None) -> list[int]:
+        """Once it has more than `enough` tokens, it may leave the rest of the text unread."""
         try:
             if len(text) <= SHORT_TEXT:
                 return self.inner.encode(text, add_special_tokens=add_special_tokens).ids
-            return self.inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+            return self._encode_long(text, add_special_tokens, enough)
         except (TypeError, UnicodeError):
             raise InputError("the text is not valid Unicode", "prompt") from None
         except Exception as error:  # tokenizers raises nothing narrower
             raise InputError(f"the text has a word or character outside the vocabulary: {error}", "prompt") from None
 
-    def encode_prompt(self, text: str, add_special_tokens: bool = True) -> list[int]:
+    def encode_prompt(self, text: str, add_special_tokens: bool = True, enough: int | None = None) -> list[int]:
         """Like `encode`, but never empty: an empty prompt starts a document."""
-        if tokens := self.encode(text, add_special_tokens):
+        if tokens := self.encode(text, add_special_tokens, enough):
             return tokens
         starts = [token for token in (self.bos_id, self.eos_id, self.inner.token_to_id("\n")) if token is not None]
         return starts[:1] or self.encode("\n")[:1] or [0]
@@ -118,6 +129,28 @@ class Tokenizer:
             for data in self.token_bytes
         ]
 
+    @cached_property
+    def _ids(self) -> list[int]:
+        """One object for each id, which makes a long list of them a fifth of the size."""
+        return list(range(self.token_count))
+
+    def _encode_long(self, text: str, add_special_tokens: bool, enough: int | None) -> list[int]:
+        # What the tokenizer puts around a text, it also puts around a stand-in for one.
+        stand_in = tokenizers.Encoding()
+        stand_in.pad(1, pad_id=self.token_count)
+        around = self.inner.post_process(stand_in, add_special_tokens=add_special_tokens).ids
+        tokens = around[: (at := around.index(self.token_count))]
+        for piece in encode_in_pieces(self._encode_piece, text):
+            tokens += map(self._ids.__getitem__, piece)
+            if enough is not None and len(tokens) > enough:
+                break
+        tokens += around[at + 1 :]
+        return tokens
+
+    def _encode_piece(self, text: str) -> list[int]:
+        # Only the batch calls release the GIL.
+        return self.inner.encode_batch_fast([text], add_special_tokens=False)[0].ids
+
     def _optional(self, name: str) -> dict[str, Any]:
         return parse_json(self.files.get(name, b"{}"), self.folder / name)
 
@@ -137,14 +170,25 @@ class Tokenizer:
         except Exception as error:
             raise CheckpointError(f"cannot read the tokenizer in {self.folder}: {error}") from None
 
+    def _add_listed_tokens(self) -> None:
+        """Some models list their newest tokens, such as <tool_call>, in the tokenizer's config alone."""
+        try:
+            listed = sorted(self.config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0]))
+            known = {entry.content for entry in self.inner.get_added_tokens_decoder().values()}
+            missing = [tokenizers.AddedToken(**entry) for _, entry in listed if entry["content"] not in known]
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise CheckpointError(f"cannot read added_tokens_decoder in {self.folder}: {error!r}") from None
+        self.inner.add_tokens(missing)
+
     def _named(self, role: str) -> str | None:
         entry = self.config.get(role)
         text = entry.get("content") if isinstance(entry, dict) else entry
         return text if isinstance(text, str) else None
 
     def _ids_of(self, role: str, model_configs: list[dict[str, Any]]) -> list[int]:
-        found = [self.inner.token_to_id(self._named(role) or "")]
-        for config in model_configs:
-            value = config.get(f"{role}_id")
-            found += value if isinstance(value, list) else [value]
+        found = [self.inner.token_to_id(self._named(role) or ""), *(each.get(f"{role}_id") for each in model_configs)]
+        return [token for value in found for token in self._valid_ids(value)]
+
+    def _valid_ids(self, value: object) -> list[int]:
+        found = value if isinstance(value, list) else [value]
         return [token for token in found if isinstance(token, int) and 0 <= token < self.token_count]

@@ -62,16 +62,18 @@ def build_router(models: Models, workers: Workers, registry: CollectorRegistry) 
         body, size = await read_body(request, TokenizeRequest)
         runtime = models.find(body.model).current.language_model()
 
-        def encode() -> list[int]:
+        def answer() -> Response:
             if body.messages and body.prompt is None:
-                return encode_chat(runtime.template, body.messages, body)[0]
-            if body.prompt is not None and not body.messages:
-                return runtime.tokenizer.encode(body.prompt, body.add_special_tokens)
-            raise InputError("give either prompt or messages", "prompt")
+                tokens = encode_chat(runtime.template, body.messages, body)[0]
+            elif body.prompt is not None and not body.messages:
+                tokens = runtime.tokenizer.encode(body.prompt, body.add_special_tokens)
+            else:
+                raise InputError("give either prompt or messages", "prompt")
+            names = [runtime.tokenizer.token_names[token] for token in tokens] if body.return_token_strs else None
+            about = {"count": len(tokens), "max_model_len": runtime.context}
+            return _json({"tokens": tokens, **about, "token_strs": names})
 
-        tokens = await workers.run(encode, size)
-        names = [runtime.tokenizer.token_names[token] for token in tokens] if body.return_token_strs else None
-        return _json({"tokens": tokens, "count": len(tokens), "max_model_len": runtime.context, "token_strs": names})
+        return await workers.run(answer, size)
 
     @router.post("/detokenize")
     async def detokenize(request: Request) -> Response:

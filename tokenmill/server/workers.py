@@ -14,7 +14,7 @@ _LARGE_BODY_BYTES = 256 << 10
 
 class Workers:
     def __init__(self, most_pending: int) -> None:
-        # Tokenizing takes up to 250 times a text's size in memory, so large bodies go one at a time, in their own lane.
+        # A large body takes seconds to tokenize, so those go one at a time, in a lane where no small one waits.
         self._small, self._large = (ThreadPoolExecutor(count, "tokenmill-worker") for count in (4, 1))
         self._most_pending = most_pending
         self._pending = self._pending_bytes = 0

@@ -22,26 +22,35 @@ def _for_template(message: Message, template: ChatTemplate) -> dict[str, Any]:
 
 
 def encode_chat(
-    template: ChatTemplate, messages: list[Message], options: TemplateOptions, most_tokens: int | None = None
+    template: ChatTemplate,
+    messages: list[Message],
+    options: TemplateOptions,
+    most_tokens: int | None = None,
+    enough: int | None = None,
 ) -> tuple[list[int], int]:
     """The prompt, and how many of the oldest messages were left out to bring it within `most_tokens`.
 
-    The opening system messages and the last turn always stay.
+    The opening system messages and the last turn always stay. `enough` is as in `Tokenizer.encode`.
     """
     turns = [_for_template(message, template) for message in messages]
     tools = [tool.model_dump(exclude_none=True) for tool in options.tools or ()] if template.takes_tools else None
 
-    def encode(kept: list[dict[str, Any]]) -> list[int]:
+    def encode(kept: list[dict[str, Any]], enough: int | None) -> list[int]:
         if options.continue_final_message:
-            return template.encode_unfinished(kept, tools, options.chat_template_kwargs)
-        return template.encode(kept, options.add_generation_prompt, tools, options.chat_template_kwargs)
+            text = template.render_unfinished(kept, tools, options.chat_template_kwargs)
+        else:
+            text = template.render(kept, options.add_generation_prompt, tools, options.chat_template_kwargs)
+        return template.tokenize(text, enough)
 
-    tokens = encode(turns)
-    if most_tokens is None or len(tokens) <= most_tokens:
+    if most_tokens is None:
+        return encode(turns, enough), 0
+    if len(tokens := encode(turns, most_tokens)) <= most_tokens:
         return tokens, 0
     opening = next((at for at, turn in enumerate(turns) if turn["role"] != "system"), len(turns))
-    starts = [at for at, turn in enumerate(turns) if turn["role"] == "user" and at > opening]
-    if not starts:
-        return tokens, 0
-    first = bisect_left(starts[:-1], True, key=lambda at: len(encode(turns[:opening] + turns[at:])) <= most_tokens)
-    return encode(turns[:opening] + turns[starts[first] :]), starts[first] - opening
+    starts = [at for at, turn in enumerate(turns) if turn["role"] == "user" and at > opening] or [opening]
+
+    def fits(start: int) -> bool:
+        return len(encode(turns[:opening] + turns[start:], most_tokens)) <= most_tokens
+
+    start = starts[bisect_left(starts[:-1], True, key=fits)]
+    return encode(turns[:opening] + turns[start:], enough), start - opening

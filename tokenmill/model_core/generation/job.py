@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from tokenmill.model_core.backends.protocol import MAX_BIASES
 from tokenmill.model_core.chat import PLAIN_STOP
 from tokenmill.model_core.engine.request import Request, Sampling
 from tokenmill.model_core.engine.sequence import Listener
@@ -42,33 +43,33 @@ def listed_prompts(options: CompletionOptions) -> list[str] | list[list[int]]:
 
 
 def completion_job(runtime: Runtime, options: CompletionOptions) -> Job:
-    prompts = []
+    prompts, enough = [], _enough_to_refuse(options, runtime)
     for given in listed_prompts(options):
         if isinstance(given, str):
-            _refuse_if_huge(given, options, runtime)
-            tokens = runtime.tokenizer.encode_prompt(given, options.add_special_tokens)
-            prompts.append(Prompt(_truncate(tokens, options, runtime), given, continued=bool(given)))
+            tokens = runtime.tokenizer.encode_prompt(given, options.add_special_tokens, enough)
+            prompts.append(Prompt(_fit(tokens, options, runtime, enough), given, continued=bool(given)))
         else:
             runtime.tokenizer.check_ids(given, "prompt")
-            prompts.append(Prompt(_truncate(given, options, runtime) or runtime.tokenizer.encode_prompt("")))
+            prompts.append(Prompt(_fit(given, options, runtime) or runtime.tokenizer.encode_prompt("")))
     scored = options.echo and options.logprobs is not None
     if scored and options.context_overflow == "slide":
         raise InputError("echo with logprobs cannot be combined with a sliding context", "context_overflow")
-    requests = _requests(runtime, prompts, options, _sampling(options, options.logprobs, scored))
+    requests = _requests(runtime, prompts, options, _sampling(runtime, options, options.logprobs, scored))
     return Job(runtime, prompts, requests, _style(options, echo=options.echo))
 
 
 def chat_job(runtime: Runtime, options: ChatOptions) -> Job:
     if options.top_logprobs and not options.logprobs:
         raise InputError("top_logprobs needs logprobs to be true", "top_logprobs")
-    sampling = _sampling(options, options.top_logprobs if options.logprobs else None)
+    sampling = _sampling(runtime, options, options.top_logprobs if options.logprobs else None)
     forced = _forced_functions(options)
-    most_tokens = None
+    if options.tools and options.tool_choice == "none":  # a model that sees them writes its call as text
+        options = options.model_copy(update={"tools": None})
+    most_tokens, enough = None, _enough_to_refuse(options, runtime)
     if sampling.slide:  # whole turns go first, so that the window does not lose the system message
         most_tokens = runtime.context - min(options.max_tokens or runtime.context, runtime.context // 4)
-    _refuse_if_huge(options.messages[-1].text, options, runtime)
-    tokens, dropped = encode_chat(runtime.template, options.messages, options, most_tokens)
-    prompts = [Prompt(_truncate(tokens, options, runtime), continued=options.continue_final_message)]
+    tokens, dropped = encode_chat(runtime.template, options.messages, options, most_tokens, enough)
+    prompts = [Prompt(_fit(tokens, options, runtime, enough), continued=options.continue_final_message)]
     requests = _requests(runtime, prompts, options, sampling, forced)
 
     reader: Callable[[], CallReader] | None = ForcedCallReader if forced else None
@@ -91,26 +92,25 @@ def _forced_functions(options: ChatOptions) -> list[Function]:
     return functions
 
 
-def _refuse_if_huge(text: str, options: Options, runtime: Runtime) -> None:
-    """From its start alone: counting the tokens of megabytes takes seconds, and hundreds of times their memory."""
-    enough = max(16 * runtime.context, 1 << 16)
-    if len(text) <= enough or options.truncate_prompt_tokens or options.context_overflow == "slide":
-        return
-    if (count := len(runtime.tokenizer.encode(text[:enough]))) > 2 * runtime.context:
-        message = f"the prompt has {count} tokens in the first {enough} of its {len(text)} characters"
-        raise InputError(
-            f"{message}, but the model's context is {runtime.context}", "prompt", "context_length_exceeded"
-        )
+def _enough_to_refuse(options: Options, runtime: Runtime) -> int | None:
+    """Counting the tokens of megabytes takes seconds. Up to this many, the engine's refusal has the exact number."""
+    return None if options.truncate_prompt_tokens or options.context_overflow == "slide" else runtime.context + 30_000
 
 
-def _truncate(tokens: list[int], options: Options, runtime: Runtime) -> list[int]:
+def _fit(tokens: list[int], options: Options, runtime: Runtime, enough: int | None = None) -> list[int]:
+    if enough is not None and len(tokens) > enough:
+        message = f"the prompt has at least {len(tokens)} tokens, but the model's context is {runtime.context}"
+        raise InputError(message, "prompt", "context_length_exceeded")
     keep = options.truncate_prompt_tokens
     if keep == 0:
         raise InputError("truncate_prompt_tokens must be positive, or -1 for the context", "truncate_prompt_tokens")
     return tokens if keep is None else tokens[-(runtime.context if keep < 0 else keep) :]
 
 
-def _sampling(options: Options, logprobs: int | None, score_prompt: bool = False) -> Sampling:
+def _sampling(runtime: Runtime, options: Options, logprobs: int | None, score_prompt: bool = False) -> Sampling:
+    bias = options.logit_bias or {}
+    if suppressed := runtime.tokenizer.suppressed:  # in the room that the caller's own biases leave
+        bias = dict.fromkeys(suppressed[: max(MAX_BIASES - len(bias), 0)], -100.0) | bias
     return Sampling(
         max_tokens=options.max_tokens,
         min_tokens=options.min_tokens,
@@ -122,7 +122,7 @@ def _sampling(options: Options, logprobs: int | None, score_prompt: bool = False
         presence_penalty=options.presence_penalty,
         frequency_penalty=options.frequency_penalty,
         repetition_penalty=options.repetition_penalty,
-        logit_bias=options.logit_bias or {},
+        logit_bias=bias,
         stop_token_ids=options.stop_token_ids or (),
         ignore_eos=options.ignore_eos,
         logprobs=logprobs,

@@ -150,16 +150,20 @@ class Reply:
     def _echo_prompt(self) -> None:
         self._echo_due = False
         tokenizer, tokens = self._tokenizer, self.prompt.tokens
-        pieces = [tokenizer.token_bytes[token] for token in tokens]
-        stream, offsets = TextStream(), []
-        for piece in [b"".join(pieces)] if self._sampling.logprobs is None else pieces:
-            offsets.append(stream.length)
-            stream.add(piece)
-        stream.add(b"", final=True)
+        data, stream, offsets = bytearray(), TextStream(), []
+        for piece in map(tokenizer.token_bytes.__getitem__, tokens):
+            if self._sampling.logprobs is None:
+                data += piece  # `join` would take 80 bytes for each token
+            else:
+                offsets.append(stream.length)
+                stream.add(piece)
+        stream.add(bytes(data), final=True)
         spelled = stream.take(final=True)
         # The tokens may spell more than the caller wrote (a BOS, a first space), or something else (lower case).
-        forms = (self.prompt.text, tokenizer.decode(tokens), spelled)
-        self._echo = next(form for form in forms if form is not None and spelled.endswith(form))
+        written = self.prompt.text
+        if written is None or not spelled.endswith(written):
+            written = tokenizer.decode(tokens)
+        self._echo = written if spelled.endswith(written) else spelled
         self._text.length = len(self._echo)
         if self._sampling.logprobs is not None:
             added = len(spelled) - len(self._echo)
