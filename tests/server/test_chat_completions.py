@@ -132,6 +132,29 @@ def test_a_forced_call_invents_no_arguments(server):
     assert json.loads(choice["message"]["tool_calls"][0]["function"]["arguments"]).keys() == {"on"}
 
 
+ON = {"type": "object", "properties": {"on": {"const": 1}}, "required": ["on"]}
+OFF = {"type": "object", "properties": {"off": {"const": 0}}, "required": ["off"]}
+
+
+@pytest.mark.parametrize(
+    ("schema", "start"),
+    [
+        (ON, '{"on": 1}'),
+        (
+            {"$defs": {"a": ON}, "type": "array", "items": {"anyOf": [{"$ref": "#/$defs/a"}]}, "minItems": 1},
+            '[{"on": 1}',
+        ),
+        (ON | {"additionalProperties": True}, '{"on": 1, "'),
+        (ON | {"required": ["on", "x"]}, '{"on": 1, "x"'),
+        ({"$defs": {"a": ON}, "allOf": [{"$ref": "#/$defs/a"}, OFF]}, '{"on": 1, "off": 0'),
+        ({"$defs": {"a": ON}, "$ref": "#/$defs/a", **OFF}, '{"on": 1, "off": 0'),
+    ],
+)
+def test_an_object_takes_unlisted_properties_only_where_its_schema_needs_them(server, schema, start):
+    wanted = {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}
+    assert server.choice(response_format=wanted, logit_bias={ord(","): 100}, max_tokens=20)["text"].startswith(start)
+
+
 def test_a_model_without_tool_support_simply_answers(server):
     assert server.choice(messages=HELLO, seed=0, tools=TOOLS) == server.choice(messages=HELLO, seed=0)
 
@@ -148,6 +171,7 @@ def test_a_model_that_chooses_to_call(tmp_path):
         assert (choice.message.content, choice.finish_reason) == ("On it.", "tool_calls")
         assert choice.message.tool_calls[0].function.parsed_arguments == Place(city="Oslo")
         assert "tool_calls" not in site.choice(messages=HELLO, tools=TOOLS, tool_choice="none")["message"]
+        assert prompt_of(site, messages=HELLO, tools=TOOLS, tool_choice="none") == prompt_of(site, messages=HELLO)
 
 
 def test_langchain(server):

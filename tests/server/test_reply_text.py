@@ -2,17 +2,20 @@ import json
 from functools import cache
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tokenmill
 from tests.server.serving import stepping
-from tests.server.vocabularies import model_with
+from tests.server.vocabularies import characters, model_with
 from tokenmill.model_core.engine.request import Request, Sampling
 from tokenmill.model_core.engine.sequence import Sequence
+from tokenmill.model_core.generation.constraints import Grammars
 from tokenmill.model_core.generation.reply import Prompt, Reply, ReplyStyle
 from tokenmill.model_core.generation.tools import FreeCallReader
+from tokenmill.model_core.tokenizer import Tokenizer
 
 END = None
 
@@ -118,6 +121,15 @@ def test_schemas_hold_on_every_kind_of_vocabulary(load, kind):
 def test_a_vocabulary_that_cannot_spell_a_schema_says_so(load, kind):
     with pytest.raises(tokenmill.InputError, match="vocabulary"):
         load(kind).generate("The", response_format={"type": "json_schema", "json_schema": {"schema": {"const": "zq"}}})
+
+
+def test_a_vocabulary_with_a_huge_word_still_takes_schemas():
+    inner = characters()
+    inner.add_tokens(["a" * 3000])
+    tokenizer = Tokenizer("huge", {"tokenizer.json": inner.to_str().encode()})
+    mask = np.zeros(2, np.int32)
+    Grammars(tokenizer).constraint("start: /a+/", "").fill_mask(mask)
+    assert np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little")).tolist() == tokenizer.encode("a")
 
 
 CALL = '{"name": "f", "arguments": {"x": 1}}'

@@ -10,20 +10,22 @@ import orjson
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from tokenmill.model_core.errors import InputError
+from tokenmill.model_core.generation.json_schema import without_unlisted_properties
 from tokenmill.model_core.generation.options import Function, ResponseFormat
 from tokenmill.model_core.generation.tools import FORCED_CALL_START
 from tokenmill.model_core.tokenizer import Tokenizer
 
 MAX_SCHEMA_BYTES = 64 << 10
+# llguidance cannot hold a much longer one, which a vocabulary of words may have. It never allows an empty one.
+_LONGEST_TOKEN = 512
 
 # Left free to choose its whitespace, a small model often writes nothing else.
 _LAYOUT = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}}
-_PLAIN_KEYWORDS = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
 
 
 def _json_rule(schema: dict[str, Any], param: str) -> str:
     try:
-        return f"%json {orjson.dumps(schema | _LAYOUT).decode()}"
+        return f"%json {orjson.dumps(without_unlisted_properties(schema) | _LAYOUT).decode()}"
     except TypeError as error:
         raise InputError(f"{param}: the schema cannot be written as JSON: {error}", param) from None
 
@@ -37,19 +39,16 @@ def format_grammar(response_format: ResponseFormat) -> str:
     return f"start: {_json_rule(schema, 'response_format')}"
 
 
-def _arguments_schema(parameters: dict[str, Any]) -> dict[str, Any]:
-    """JSON Schema allows unlisted properties, which a small model invents without end. A function takes none."""
-    only_a_list = parameters.keys() <= _PLAIN_KEYWORDS and ("properties" in parameters or not parameters)
-    return {"type": "object", **parameters} | ({"additionalProperties": False} if only_a_list else {})
+def _arguments_schema(function: Function) -> dict[str, Any]:
+    parameters = function.parameters or {"properties": {}}
+    takes_none = parameters.get("properties") == {}
+    return {"type": "object"} | ({"additionalProperties": False} if takes_none else {}) | parameters
 
 
 def call_grammar(functions: Sequence[Function]) -> str:
     """One call of any of the functions. Each schema is a rule of its own, so that its `$ref`s keep their root."""
     calls = [f'{json.dumps(FORCED_CALL_START % each.name)} arguments{at} "}}"' for at, each in enumerate(functions)]
-    rules = [
-        f"arguments{at}: {_json_rule(_arguments_schema(each.parameters or {}), 'tools')}"
-        for at, each in enumerate(functions)
-    ]
+    rules = [f"arguments{at}: {_json_rule(_arguments_schema(each), 'tools')}" for at, each in enumerate(functions)]
     return "\n".join([f"start: {' | '.join(calls)}", *rules])
 
 
@@ -61,7 +60,8 @@ class _Vocabulary:
         self.bos_token_id = None
         # It needs an end token, so a model without one gets a stand-in that is never sampled.
         self.eos_token_id = tokenizer.token_count if tokenizer.eos_id is None else tokenizer.eos_id
-        self.tokens = tokenizer.token_bytes + [b"<end>"] * (tokenizer.eos_id is None)
+        self.tokens = [data if len(data) <= _LONGEST_TOKEN else b"" for data in tokenizer.token_bytes]
+        self.tokens += [b"<end>"] * (tokenizer.eos_id is None)
         self.special_token_ids = sorted({self.eos_token_id, *tokenizer.eos_ids, *tokenizer.special_ids})
         special = set(self.special_token_ids)
         self._plain = {data: token for token, data in enumerate(self.tokens) if data and token not in special}
