@@ -22,6 +22,7 @@ from tokenmill.model_core.errors import CheckpointError
 from tokenmill.model_core.rope import rope_tables
 from tokenmill.model_core.saving import save_checkpoint
 from tokenmill.model_core.snapshot import is_finite
+from tokenmill.model_core.sources import _cached
 
 UP = "model.layers.0.mlp.up_proj.weight"
 SMALL = TransformerConfig(vocab_size=9, width=8, layers=1, heads=2, kv_heads=1, head_dim=4, mlp_width=8, context=8)
@@ -203,6 +204,8 @@ def test_a_cached_hub_model_loads_quietly_without_the_network(tmp_path, monkeypa
     assert capfd.readouterr() == ("", "")
     with pytest.raises(CheckpointError, match="someone/else is no folder"):
         Checkpoint("someone/else")
+    (Checkpoint("someone/tiny").folder / "tokenizer_config.json").unlink()
+    assert _cached("someone/tiny", None) is None  # half a tokenizer is completed, and not served
 
 
 def test_an_open_checkpoint_outlives_its_folder(tmp_path):

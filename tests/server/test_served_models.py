@@ -1,6 +1,8 @@
 """Several models, new checkpoints, and the kinds that are not transformers."""
 
 import gc
+import subprocess
+import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -12,11 +14,13 @@ import torch
 
 from tests.formats.test_adapters import write_adapter
 from tests.server.serving import eventually, held, save, serving
+from tests.server.vocabularies import change_json
 from tests.support import reference_logprobs, reference_model, tiny_model
 from tokenmill import InputError
 from tokenmill.model_core.checkpoint import Checkpoint
 from tokenmill.model_core.models.loading import load_module, new_module
 from tokenmill.model_core.saving import save_checkpoint
+from tokenmill.model_core.sources import is_folder
 from tokenmill.model_core.window_config import ClassifierConfig, MlpConfig
 from tokenmill.server import models
 from tokenmill.server.settings import ModelSpec
@@ -92,12 +96,50 @@ def test_open_requests_keep_their_weights_and_a_broken_checkpoint_changes_nothin
         eventually(lambda: site.choice(**ASKED) == old)
 
 
+@pytest.fixture
+def hub(monkeypatch):
+    """It has one model, which was never downloaded. Lists what it was asked for."""
+    asked = []
+
+    def model_info(name, **_):
+        asked.append(name)
+        if name != "someone/tiny":
+            raise OSError("no such model")
+
+    monkeypatch.setattr("huggingface_hub.model_info", model_info)
+    return asked
+
+
+@pytest.mark.timeout(120)
+def test_watching_a_hub_model_is_refused_and_not_waited_for(tmp_path, monkeypatch, hub):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InputError, match="someone/tiny is none"), serving("someone/tiny", watch=True):
+        pass
+    (tmp_path / "runs").mkdir()
+    assert all(map(is_folder, ("runs/notes", "./notes", "~/runs/notes", str(tmp_path / "notes"))))
+    assert hub == ["someone/tiny"]
+
+
+def test_tables_are_built_before_serving_and_kept_while_the_tokenizer_is(tmp_path):
+    """Building them holds the GIL, which stalls every stream."""
+    save(tmp_path, 0)
+    with serving(tmp_path, watch=True) as site:
+        first = site.runtime
+        assert "grammars" in vars(first)
+        save(tmp_path, 1)
+        eventually(lambda: site.metric("training_step") == 1)
+        assert (site.runtime.tokenizer, site.runtime.grammars) == (first.tokenizer, first.grammars)
+        assert site.choice(prompt="a", response_format={"type": "json_object"})["text"].startswith("{")
+        for name, token in (("config.json", 7), ("generation_config.json", 8)):
+            change_json(tmp_path / "last" / name, eos_token_id=token)
+            eventually(lambda token=token: token in site.runtime.tokenizer.eos_ids)
+        assert site.runtime.grammars is not first.grammars
+
+
 @pytest.mark.parametrize("others", [(), ("bundled",)])
-def test_watching_a_run_that_has_not_begun(tmp_path, monkeypatch, caplog, others):
+def test_watching_a_run_that_has_not_begun(tmp_path, monkeypatch, caplog, hub, others):
     caplog.set_level("INFO", "tokenmill")
     monkeypatch.chdir(tmp_path)
-    if others:
-        (tmp_path / "runs").mkdir()  # which is what tells it from a hub id
     with ThreadPoolExecutor() as pool:
         pool.submit(lambda: eventually(lambda: "Waiting" in caplog.text) and save(tmp_path / "runs/notes", 0))
         with serving("runs/notes", *others, watch=True) as site:
@@ -136,6 +178,16 @@ def test_two_models_share_the_cores():
             shares = made() - before
             assert site.whole(model="b", **ASKED)["usage"]["completion_tokens"] == 100
         assert shares.max() < 2 * shares.min()
+
+
+def test_more_models_take_no_more_threads():
+    code = (
+        "import threading, tokenmill\n"
+        "models = [tokenmill.load(device='cpu', threads=3) for _ in range(3)]\n"
+        "[model.generate('a', max_tokens=2) for model in models]\n"
+        "print([thread.name for thread in threading.enumerate()].count('tokenmill-cpu'))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "2\n"  # the third is an engine's
 
 
 def test_two_busy_models_do_not_lengthen_each_others_turns():

@@ -32,11 +32,17 @@ class Runtime:
         options: BackendOptions | None = None,
         device: str = "auto",
         max_waiting: int | None = None,
+        previous: "Runtime | None" = None,
     ) -> None:
+        """`previous` lends its tokenizer and tables if they fit: building them holds the GIL, and so every stream."""
         self.checkpoint = source if isinstance(source, Checkpoint) else Checkpoint(source)
         if isinstance(self.checkpoint.any_config, ClassifierConfig):
             raise CheckpointError(f"{self.checkpoint.folder} is a classifier, not a language model")
-        self.tokenizer = Tokenizer(self.checkpoint.folder, self.checkpoint.files)
+        self.tokenizer: Tokenizer
+        if previous and previous.tokenizer.reads_as(self.checkpoint.files):
+            self.tokenizer, self.grammars = previous.tokenizer, previous.grammars
+        else:
+            self.tokenizer = Tokenizer(self.checkpoint.folder, self.checkpoint.files)
         self.template = ChatTemplate(self.tokenizer)
         self.backend = open_backend(self.checkpoint, self.tokenizer.token_count, options or BackendOptions(), device)
         self.context = self.backend.context

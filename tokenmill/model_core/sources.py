@@ -9,7 +9,7 @@ from tokenmill.model_core.folders import set_aside
 from tokenmill.model_core.snapshot import ADAPTER_CONFIG, CONFIG, SMALL_FILES, read_json, weight_files
 
 BUNDLED_MODEL = Path(__file__).parent.parent / "bundled"
-_VOCABULARIES = ("tokenizer.json", "merges.txt", "tokenizer.model")
+_VOCABULARIES = {"tokenizer.json", "merges.txt", "tokenizer.model"}
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 
@@ -32,11 +32,24 @@ def locate(source: str | Path, revision: str | None = None) -> Path:
     return _cached(str(source), revision) or _download(str(source), revision)
 
 
-def is_at_hand(source: str) -> bool:
-    """Whether it names anything on this machine: a path, the bundled model or an earlier download."""
-    if source == "bundled" or Path(source).expanduser().exists():
+def is_folder(source: str) -> bool:
+    """Whether it names a folder, even a run that training has yet to create. That can look just like a hub id."""
+    path = Path(source).expanduser()
+    if path.exists() or source == "bundled":
+        return path.is_dir()
+    if not _HUB_ID.fullmatch(source):
         return True
-    return bool(_HUB_ID.fullmatch(source) and _cached(source, None))
+    if _cached(source, None):
+        return False
+    if len(path.parts) > 1 and path.parent.is_dir():
+        return True
+    from huggingface_hub import model_info
+
+    try:
+        model_info(source, timeout=5)
+    except Exception:  # the hub client raises its own errors and its HTTP library's
+        return True
+    return False
 
 
 def _cached(repository: str, revision: str | None) -> Path | None:
@@ -46,8 +59,10 @@ def _cached(repository: str, revision: str | None) -> Path | None:
     for config in (ADAPTER_CONFIG, CONFIG):
         if isinstance(found := try_to_load_from_cache(repository, config, revision=revision), str):
             folder = Path(found).parent
-            has_tokenizer = config == ADAPTER_CONFIG or any((folder / name).exists() for name in _VOCABULARIES)
-            if has_tokenizer and all((folder / name).exists() for name in weight_files(folder)):
+            held = {path.name for path in folder.iterdir()}
+            # Another library may have fetched the vocabulary alone, without the chat template and the end token.
+            has_tokenizer = config == ADAPTER_CONFIG or (held & _VOCABULARIES and "tokenizer_config.json" in held)
+            if has_tokenizer and held.issuperset(weight_files(folder)):
                 return folder
     return None
 

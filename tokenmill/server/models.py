@@ -10,7 +10,8 @@ from pathlib import Path
 from tokenmill.model_core.checkpoint import identity
 from tokenmill.model_core.engine.engine import Engine
 from tokenmill.model_core.errors import InputError, TokenmillError
-from tokenmill.model_core.sources import is_at_hand
+from tokenmill.model_core.runtime import Runtime
+from tokenmill.model_core.sources import is_folder
 from tokenmill.server.errors import HttpError
 from tokenmill.server.metrics import ModelMetrics
 from tokenmill.server.settings import ModelSpec, ServerSettings
@@ -32,7 +33,7 @@ class ServedModel:
         self._lock = threading.Lock()
         self._draining: list[Version] = []
         self._watched = _await_checkpoint(Path(spec.source).expanduser()) if watched else None
-        self.current = self._load()
+        self.current = self._load(None)
         self._last_tried = self.current.identity
 
     def acquire(self) -> Version:
@@ -60,7 +61,7 @@ class ServedModel:
         if not found or found == self._last_tried or len(self._draining) >= _MOST_DRAINING:
             return
         try:
-            version = self._load()
+            version = self._load(self.current.runtime)
         except Exception as error:  # whatever is wrong with the new one, the old one is still good
             self._last_tried = found
             self.metrics.reloads["failed"] += 1
@@ -73,19 +74,11 @@ class ServedModel:
         self.metrics.reloads["ok"] += 1
         logger.info("%s reloaded: %s", self.name, version.fingerprint)
 
-    def _load(self) -> Version:
-        version = Version(self._watched or self.source, self._options, self._settings)
+    def _load(self, previous: Runtime | None) -> Version:
+        version = Version(self._watched or self.source, self._options, self._settings, previous)
         if version.runtime:
             version.runtime.engine.on_run = self.metrics.record_run
         return version
-
-
-def _can_change(source: str, alone: bool) -> bool:
-    """Whether it is a folder, or a run that training has yet to create. That looks just like a hub id."""
-    path = Path(source).expanduser()
-    if is_at_hand(source):
-        return path.is_dir()
-    return alone or path.is_absolute() or (len(path.parts) > 1 and path.parent.is_dir())
 
 
 def _await_checkpoint(folder: Path) -> Path:
@@ -104,7 +97,7 @@ class Models:
         names = [spec.name for spec in specs]
         if twice := [name for name in names if names.count(name) > 1]:
             raise InputError(f"two models are named {twice[0]}; name one yourself, as in NAME={twice[0]}")
-        watched = [spec for spec in specs if settings.watch and _can_change(spec.source, alone=len(specs) == 1)]
+        watched = [spec for spec in specs if settings.watch and is_folder(spec.source)]
         if settings.watch and not watched:
             raise InputError(f"--watch follows a run or checkpoint folder, and {specs[0].source} is none")
         self._by_name = {spec.name: ServedModel(spec, settings, spec in watched) for spec in specs}

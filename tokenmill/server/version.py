@@ -1,6 +1,7 @@
 """One checkpoint of a served model, loaded."""
 
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,7 +20,9 @@ if TYPE_CHECKING:
 class Version:
     """Has a `runtime` if it is a language model, and a `classifier` otherwise."""
 
-    def __init__(self, source: str | Path, options: BackendOptions, settings: ServerSettings) -> None:
+    def __init__(
+        self, source: str | Path, options: BackendOptions, settings: ServerSettings, previous: Runtime | None
+    ) -> None:
         checkpoint = Checkpoint(source)
         self.identity = checkpoint.identity
         self.step = checkpoint.step
@@ -33,15 +36,18 @@ class Version:
 
             self.classifier = classifier.Classifier(checkpoint)
         else:
-            self.runtime = Runtime(checkpoint, options, settings.device, settings.max_waiting)
+            self.runtime = Runtime(checkpoint, options, settings.device, settings.max_waiting, previous)
             self.backend, self.precision = self.runtime.backend.name, self.runtime.backend.precision
             self._warm_up(self.runtime)
         self.fingerprint = f"{self.backend}-{self.precision}" + ("" if self.step is None else f"-step{self.step}")
 
     def _warm_up(self, runtime: Runtime) -> None:
-        """Proves that it can step, and keeps the first request from paying for lazy tables and kernels."""
+        """Proves that it can step, and builds what is lazy now, when no stream has to wait for it."""
         try:
-            _ = runtime.tokenizer.visible_bytes, runtime.tokenizer.token_names
+            _ = runtime.tokenizer.visible_bytes, runtime.tokenizer.token_names, runtime.grammars
+            for tools in ([], [{"type": "function"}]):
+                with suppress(InputError):  # a template is compiled even if it then refuses these
+                    runtime.template.render([], tools=tools)
             list(runtime.run([Request([0], Sampling(max_tokens=2))]))
         except BaseException:
             self.close()
