@@ -15,6 +15,8 @@ from tests.server.serving import HELLO, eventually
 from tests.support import CONTEXT, EOS, reference_logprobs, tiny_model
 from tokenmill.api import ChatArguments, GenerateOptions
 from tokenmill.cli import build_app
+from tokenmill.model_core.engine.request import Sampling
+from tokenmill.model_core.generation.job import completion_job
 from tokenmill.model_core.generation.options import ChatOptions, CompletionOptions
 
 
@@ -47,6 +49,15 @@ def test_python_and_http_give_the_same_replies(model, server):
 def test_python_has_every_option_of_the_server():
     assert GenerateOptions.__optional_keys__ == CompletionOptions.model_fields.keys() - {"prompt", "n"}
     assert ChatArguments.__optional_keys__ == ChatOptions.model_fields.keys() - {"messages", "n"}
+
+
+def test_every_sampling_option_reaches_the_engine(model):
+    shared = CompletionOptions.model_fields.keys() & vars(Sampling()).keys()
+    given = dict.fromkeys(shared, 1) | dict.fromkeys(("temperature", "top_p", "repetition_penalty"), 0.5)
+    given |= {"logit_bias": {1: 1}, "stop_token_ids": [1]}
+    for options in (given, {"max_tokens": 9}):
+        job = completion_job(model._runtime, CompletionOptions(**options))
+        assert job.requests[0].sampling == Sampling(**options)
 
 
 def test_mistakes_are_named_at_the_call(model):

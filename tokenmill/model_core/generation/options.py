@@ -1,4 +1,4 @@
-"""What a caller may ask for, in OpenAI's and vLLM's terms. `Sampling` checks the ranges of the numbers."""
+"""What a caller may ask for, in OpenAI's and vLLM's terms. `Sampling` has the numbers' defaults and ranges."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar
@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import AliasChoices, BaseModel, Field, StrictInt, ValidationError, model_validator
 
 from tokenmill.model_core.backends.protocol import MAX_TOP_LOGPROBS
+from tokenmill.model_core.engine.request import Sampling
 from tokenmill.model_core.errors import InputError
 from tokenmill.model_core.generation.text import MAX_STOP_LENGTH
 
@@ -83,20 +84,20 @@ Messages = Annotated[list[Message], Field(min_length=1, fail_fast=True)]
 class Options(Fields):
     n: int = Field(1, ge=1, le=MAX_SAMPLES)
     max_tokens: int | None = None
-    min_tokens: int = 0
-    temperature: float = 1.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
+    min_tokens: int = Sampling.min_tokens
+    temperature: float = Sampling.temperature
+    top_k: int = Sampling.top_k
+    top_p: float = Sampling.top_p
+    min_p: float = Sampling.min_p
     seed: int | None = None
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
+    presence_penalty: float = Sampling.presence_penalty
+    frequency_penalty: float = Sampling.frequency_penalty
+    repetition_penalty: float = Sampling.repetition_penalty
     logit_bias: dict[int, float] | None = None
     stop: _Stop | Annotated[list[_Stop], Field(max_length=MAX_STOP_STRINGS)] = ""
     stop_token_ids: TokenIds | None = None
     include_stop_str_in_output: bool = False
-    ignore_eos: bool = False
+    ignore_eos: bool = Sampling.ignore_eos
     skip_special_tokens: bool = True
     truncate_prompt_tokens: int | None = Field(None, ge=-1)
     context_overflow: Literal["stop", "slide"] = "stop"
