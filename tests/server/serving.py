@@ -101,11 +101,13 @@ class Site:
 
 
 @contextmanager
-def serving(*models, backend=None, **settings):
+def serving(*models, backend=None, send_buffer=None, **settings):
     options = BackendOptions(threads=1, **(backend or {}))
     app = create_app(ServerSettings(tuple(map(str, models)), options, "cpu", **settings))
     server = HttpServer(app, drain_seconds=0)
     with bind("127.0.0.1", 0) as listener:
+        if send_buffer:
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, send_buffer)
         listener.listen(2048)
         site = Site(listener.getsockname()[1], app)
         thread = threading.Thread(target=server.run, args=([listener],))

@@ -22,6 +22,7 @@ from tests.server.soak import soak
 from tests.support import tiny_model
 from tokenmill.model_core.backends.cpu.compiler import cache_folder
 from tokenmill.model_core.generation import constraints
+from tokenmill.server.wire import CompletionWriter
 
 ENDLESS = {"prompt": "a", "ignore_eos": True, "max_tokens": 60000, "context_overflow": "slide"}
 
@@ -44,6 +45,20 @@ def test_a_client_that_stops_reading_holds_nobody_up(server):
         assert server.choice(prompt="b", seed=0) == expected
         eventually(lambda: server.metric("generation_tokens_total") > before + 12000 and server.is_idle())
         assert server.choice(prompt="b", seed=0) == expected
+
+
+def test_nothing_more_is_written_for_a_client_that_stops_reading(monkeypatch):
+    written, event = [], CompletionWriter.event
+    monkeypatch.setattr(CompletionWriter, "event", lambda *given: written.append(len(made := event(*given))) or made)
+    with (
+        serving(tiny_model(), send_buffer=1 << 16) as site,
+        held(site.runtime) as steps,
+        site.send(**ENDLESS, logprobs=20, stream=True),
+    ):
+        for count in range(200, 6001, 200):  # about 4 MB of events
+            steps.release(200)
+            eventually(lambda count=count: site.metric("generation_tokens_total") == count)
+        assert 0 < sum(written) < 1 << 20
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs TCP_USER_TIMEOUT")
