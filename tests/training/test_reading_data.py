@@ -145,6 +145,13 @@ def test_a_folder_gives_its_json_and_names_what_is_not_data(book, tmp_path, capl
     assert caplog.messages == [f"left out (not text, or with no text field): {name}"]
 
 
+def test_a_long_list_of_files_left_out_ends_with_their_kinds(book, tmp_path, caplog):
+    for name in (*(f"{number}.png" for number in range(7)), "thesis.tex"):
+        (tmp_path / name).touch()
+    find_sources([tmp_path], Data())
+    assert caplog.messages[0].endswith("4.png and 3 more (.png, .tex)")
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
@@ -161,7 +168,7 @@ def test_damaged_data_in_a_folder_is_not_taken_for_something_else(book, tmp_path
 
 def test_a_folder_with_no_text_field_says_how_to_name_one(tmp_path):
     write_jsonl(tmp_path / "a.jsonl", [{"body": text} for text in paragraphs()])
-    with pytest.raises(InputError, match=r"data\.column.*it has body"):
+    with pytest.raises(InputError, match=r"--column.*it has body"):
         prepared([tmp_path])
     assert "candle" in split_texts([tmp_path], TINY | {"data.column": "body"})["train"]
 
@@ -311,7 +318,7 @@ def test_csv_as_spreadsheets_save_it(tmp_path, delimiter, above):
     ("name", "content", "message"),
     [
         ("a.jsonl", '{"text": "a"}\n\n{"text": "b\n', r"a\.jsonl, line 3, column 10"),
-        ("a.jsonl", '{"body": "a"}', "line 1: no field called.*data.column.*it has body"),
+        ("a.jsonl", '{"body": "a"}', "line 1: no field called.*--column.*it has body"),
         ("a.jsonl", '{"text": "\\ud83d"}', "line 1.*surrogates"),
         ("a.jsonl", '{"messages": [{"role": "user", "content": "a"}]}', "line 1.*no assistant message"),
         ("a.csv", "id,text\n1,one, two\n", "line 2: 3 cells under 2 headings"),

@@ -1,6 +1,6 @@
 """Options that several commands share."""
 
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Option
 
@@ -15,6 +15,9 @@ Base = Annotated[str | None, Option("--from", help="Fine-tune this model.", meta
 Lora = Annotated[int | None, Option(help="Train a LoRA adapter of this rank.", metavar="RANK")]
 Steps = Annotated[int | None, Option(help="How many updates a run makes.")]
 Encoding = Annotated[str | None, Option(help="Of the files.  [default: utf-8]")]
+Column = Annotated[str | None, Option(help="The JSONL or CSV field that holds the text.", metavar="NAME")]
+# The back ends' own `Precision` would make --help import NumPy.
+Precision = Literal["fp32", "int8", "bf16"]
 Threads = Annotated[int | None, Option(help="CPU threads.  [default: one for each core]", min=1, max=1024)]
 
 

@@ -79,8 +79,9 @@ def command(
 
 
 def _read_words(name: str, encoding: str) -> str:
+    from tokenmill.training.documents import read_pieces
     from tokenmill.training.recipe import Data
-    from tokenmill.training.sources import find_sources, read_pieces
+    from tokenmill.training.sources import find_sources
     from tokenmill.training.tables import plain_text
 
     data, parts, size = Data(encoding=encoding), [], 0

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option, echo
 
-from tokenmill.cli._options import Encoding, Threads
+from tokenmill.cli._options import Column, Encoding, Precision, Threads
 from tokenmill.model_core.backends import Device
 
 
@@ -15,7 +15,7 @@ def command(
     split: Annotated[
         Literal["validation", "test"] | None, Option(help="In place of files: a split that the run held out.")
     ] = None,
-    precision: Annotated[Literal["fp32", "int8", "bf16"] | None, Option(help="[default: the checkpoint's]")] = None,
+    precision: Annotated[Precision | None, Option(help="[default: the checkpoint's]")] = None,
     context: Annotated[
         int | None, Option(help="Tokens in a window.  [default: the model's, up to 2048]", min=1)
     ] = None,
@@ -23,7 +23,7 @@ def command(
     documents: Annotated[
         Literal["files", "paragraphs", "lines"] | None, Option(help="[default: as the model was trained]")
     ] = None,
-    column: Annotated[str | None, Option(help="The JSONL or CSV field that holds the text.")] = None,
+    column: Column = None,
     encoding: Encoding = None,
     device: Device = "auto",
     threads: Threads = None,

@@ -3,11 +3,11 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import typer
 
-from tokenmill.cli._options import Threads
+from tokenmill.cli._options import Precision, Threads
 from tokenmill.model_core.backends import Device
 from tokenmill.model_core.errors import InputError
 
@@ -32,7 +32,7 @@ def command(
     top_p: float = 0.95,
     seed: int | None = None,
     stop: Annotated[list[str] | None, typer.Option(help="End the reply at this text; repeatable.")] = None,
-    precision: Literal["fp32", "int8", "bf16"] | None = None,
+    precision: Precision | None = None,
     device: Device = "auto",
     threads: Threads = None,
 ) -> None:

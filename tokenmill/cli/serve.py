@@ -1,10 +1,11 @@
 """`tokenmill serve`."""
 
 import logging
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import typer
 
+from tokenmill.cli._options import Precision
 from tokenmill.model_core.backends import Device
 
 
@@ -23,9 +24,7 @@ def command(
     ] = None,
     host: Annotated[str, _option("HOST", "The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, _option("PORT", "0 takes any free port.", min=0, max=65535)] = 8000,
-    precision: Annotated[
-        Literal["fp32", "int8", "bf16"] | None, _option("PRECISION", "Default: what the checkpoint computes.")
-    ] = None,
+    precision: Annotated[Precision | None, _option("PRECISION", "Default: what the checkpoint computes.")] = None,
     device: Annotated[Device, _option("DEVICE", "auto takes a CUDA GPU where there is one.")] = "auto",
     threads: Annotated[int | None, _option("THREADS", "CPU threads. Default: the cores on offer.", min=1)] = None,
     watch: Annotated[bool, _option("WATCH", "Follow a run's newest checkpoint as it trains.", "--watch")] = False,

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Exit, Option, echo
 
-from tokenmill.cli._options import Assignments, Base, Encoding, Lora, RecipeName, Steps, Threads, chosen_recipe
+from tokenmill.cli._options import Assignments, Base, Column, Encoding, Lora, RecipeName, Steps, Threads, chosen_recipe
 from tokenmill.model_core.backends import Device
 from tokenmill.model_core.errors import InputError
 
@@ -27,6 +27,7 @@ def command(
     base: Base = None,
     lora: Lora = None,
     steps: Steps = None,
+    column: Column = None,
     encoding: Encoding = None,
     assignments: Assignments = None,
     device: Device = "auto",
@@ -44,16 +45,16 @@ def command(
     from tokenmill.training.sources import absolute
 
     named: dict[str, Any] = {"model.base": base, "lora.rank": lora, "train.steps": steps, "data.encoding": encoding}
-    named |= {"data.sources": list(map(absolute, files)) if files else None}
+    named |= {"data.column": column, "data.sources": list(map(absolute, files)) if files else None}
     chosen, axes = chosen_recipe(recipe, assignments, named), sweep.parse_grid(grid or [])
+    if range_test and axes:
+        raise InputError("give --grid or --range-test, not both")
     if range_test:
         asked = chosen_recipe(None, assignments, named).with_defaults({"train.steps": _RANGE_TEST_STEPS}).train
         budget = {"train.steps": asked.steps, "train.seconds": asked.seconds}
         chosen = chosen.with_overrides(budget | {"schedule.kind": "range"})
     elif "train.steps" in axes:
         chosen = chosen.with_overrides({"train.seconds": None})
-    if range_test and axes:
-        raise InputError("give --grid or --range-test, not both")
 
     def trainer(folder: Path, varied: Recipe) -> dict[str, Any]:
         from tokenmill.training.run import train

@@ -9,7 +9,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option, echo
 
-from tokenmill.cli._options import Assignments, Base, Encoding, Lora, RecipeName, Steps, Threads, chosen_recipe
+from tokenmill.cli._options import Assignments, Base, Column, Encoding, Lora, RecipeName, Steps, Threads, chosen_recipe
 from tokenmill.model_core.backends import Device
 
 
@@ -25,6 +25,7 @@ def command(
     steps: Steps = None,
     seconds: Annotated[float | None, Option(help="Train for this long, in place of a step count.")] = None,
     seed: Annotated[int | None, Option(help="Decides the first weights, the batches and dropout.")] = None,
+    column: Column = None,
     encoding: Encoding = None,
     assignments: Assignments = None,
     resume: Annotated[
@@ -45,7 +46,8 @@ def command(
     if steps is not None and seconds is not None:
         raise InputError("give --steps or --seconds, not both")
     named = {"model.base": base, "lora.rank": lora, "train.steps": steps, "train.seconds": seconds}
-    chosen = chosen_recipe(recipe, assignments, named | {"train.seed": seed, "data.encoding": encoding})
+    named |= {"train.seed": seed, "data.column": column, "data.encoding": encoding}
+    chosen = chosen_recipe(recipe, assignments, named)
 
     from tokenmill.training.run import train
     from tokenmill.training.tensorboard import tensorboard_events

@@ -11,8 +11,9 @@ from typing import BinaryIO
 import numpy as np
 
 from tokenmill.model_core.errors import InputError
+from tokenmill.training.documents import Piece
 from tokenmill.training.encoding import Encoder
-from tokenmill.training.sources import Piece, Source
+from tokenmill.training.sources import Source
 from tokenmill.training.splits import SPLITS, Splitter
 from tokenmill.training.text import BLOCK
 

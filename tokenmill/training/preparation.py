@@ -17,10 +17,11 @@ from tokenmill.training.batches import Sequences, Split, Windows
 from tokenmill.training.cache import cached
 from tokenmill.training.corpus import TokenFile, open_corpus, write_corpus
 from tokenmill.training.defaults import budget_defaults, model_defaults
+from tokenmill.training.documents import typical_conversation
 from tokenmill.training.encoding import Encoder
 from tokenmill.training.recipe import Recipe
 from tokenmill.training.records import Record
-from tokenmill.training.sources import Source, as_recorded, file_digests, find_sources, typical_conversation
+from tokenmill.training.sources import Source, as_recorded, file_digests, find_sources
 from tokenmill.training.splits import Splitter, resolve_split
 from tokenmill.training.vocabulary import TokenizerFiles
 

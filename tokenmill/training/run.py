@@ -1,36 +1,30 @@
 """A whole run: start or resume it, keep its records, and stop it cleanly on Ctrl-C."""
 
 import math
-import os
 import platform
 import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from difflib import get_close_matches
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 import torch
-from pydantic import ValidationError
 
-from tokenmill.model_core.checkpoint import Checkpoint, read_json
-from tokenmill.model_core.errors import CheckpointError, InputError, TokenmillError
-from tokenmill.model_core.folders import set_aside
+from tokenmill.model_core.errors import TokenmillError
 from tokenmill.model_core.window_config import ClassifierConfig
 from tokenmill.training import records
 from tokenmill.training.hardware import Hardware, open_hardware
-from tokenmill.training.loop import STATE_FILE, DivergedError, Loop, State
+from tokenmill.training.loop import DivergedError, Loop, State
 from tokenmill.training.preparation import Prepared, prepare
 from tokenmill.training.recipe import Recipe
 from tokenmill.training.records import Record
+from tokenmill.training.resuming import continued, find_earlier, no_run_error, restore
 from tokenmill.training.sources import absolute
 from tokenmill.training.stepper import Stepper
-from tokenmill.training.weights import build_model, read_optimizer_file
+from tokenmill.training.weights import build_model
 
 __all__ = ["DivergedError", "train"]
-
-_CHANGEABLE = ("data.sources", "train.steps", "train.seconds", "train.compile", "train.precision", "evaluation.")
 
 
 def train(
@@ -52,17 +46,17 @@ def train(
     out, recipe, tell = Path(out), _anchored(recipe or Recipe(), files), on_record or (lambda _: None)
     with open_hardware(device, threads) as hardware, _explained():
         leads = hardware.rank == 0
-        earlier, last = _find_earlier(out, resume)
+        earlier, last = find_earlier(out, resume)
         if resume and not (earlier or recipe.data.sources):
-            raise _no_run(out)
-        prepared = prepare(_continued(recipe, earlier) if earlier else recipe, last.files if last else None, earlier)
+            raise no_run_error(out)
+        prepared = prepare(continued(recipe, earlier) if earlier else recipe, last.files if last else None, earlier)
         stepper = Stepper(build_model(prepared, last), prepared.recipe, hardware)  # DDP waits here for every process
-        state = _restore(last, stepper) if last else State()
+        state = restore(last, stepper) if last else State()
         run = _describe(prepared, stepper, hardware)
         loop = Loop(prepared, stepper, hardware, out, state, tell)
         with records.sole_writer(out) if leads else nullcontext(), _deferred_signals(loop):
             if leads:
-                _find_earlier(out, resume)  # another run may have come and gone during the preparation
+                find_earlier(out, resume)  # another run may have come and gone during the preparation
                 records.write_json(out / records.RUN, run)
                 records.rewind_metrics(out, state.step if last else -1)
                 tell({"event": "start", "step": state.step, **run})
@@ -87,52 +81,6 @@ def _anchored(recipe: Recipe, files: Sequence[str | Path]) -> Recipe:
     if recipe.model.base and Path(recipe.model.base).exists():
         overrides["model.base"] = absolute(recipe.model.base)
     return recipe.with_overrides(overrides)
-
-
-def _find_earlier(out: Path, resume: bool) -> tuple[Record | None, Checkpoint | None]:
-    if out.exists() and not out.is_dir():
-        raise InputError(f"{out} is a file; --out names a folder")
-    if not (out / records.RUN).exists():
-        if out.exists() and any(not entry.name.startswith(".") for entry in out.iterdir()):
-            raise _no_run(out) if resume else InputError(f"{out} is not empty and is not a run; choose another --out")
-        return None, None
-    earlier, has_best = records.read_run(out), (out / "best").exists()
-    last = Checkpoint(out / "last") if (out / "last").exists() or set_aside(out / "last").exists() else None
-    if not resume:
-        if last and last.step == 0 and not has_best:  # it failed or was stopped before it had anything to lose
-            return None, None
-        raise InputError(f"{out} already holds a run: continue it with --resume, or choose another --out")
-    if has_best and not last:
-        raise InputError(f"{out} has no last/ to resume from; go on from its best model with --from and a new --out")
-    return earlier, last
-
-
-def _no_run(out: Path) -> InputError:
-    nearby = [out.parent / records.RUN, *out.parent.glob(f"*/{records.RUN}"), *out.glob(f"*/{records.RUN}")]
-    likely = get_close_matches(str(out), [str(file.parent) for file in nearby if os.access(file, os.R_OK)], 1)
-    problem = f"holds no {records.RUN}" if out.exists() else "does not exist"
-    return InputError(
-        f"there is no run to resume: {out} {problem}" + (f"; did you mean {likely[0]}?" if likely else "")
-    )
-
-
-def _continued(recipe: Recipe, earlier: Record) -> Recipe:
-    recorded, asked = records.recipe_of(earlier), recipe.settings(only_set=True)
-    settings = recorded.settings()
-    changes = {name: value for name, value in asked.items() if name.startswith(_CHANGEABLE)}
-    for name, value in asked.items():
-        if name not in changes and value not in (settings[name], None, "auto"):
-            raise InputError(f"{name} is {settings[name]!r} in this run, and cannot become {value!r} on resuming", name)
-    return recorded.with_overrides(changes)
-
-
-def _restore(last: Checkpoint, stepper: Stepper) -> State:
-    tensors = read_optimizer_file(last.folder)
-    stepper.load_state({name: value for name, value in tensors.items() if not name.endswith("/value")})
-    try:
-        return State.model_validate(read_json(last.folder / STATE_FILE))
-    except ValidationError as error:
-        raise CheckpointError(f"{last.folder / STATE_FILE} is damaged: {error.errors()[0]['msg']}") from None
 
 
 def _describe(prepared: Prepared, stepper: Stepper, hardware: Hardware) -> Record:

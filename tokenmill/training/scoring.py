@@ -19,14 +19,14 @@ from tokenmill.training import records
 from tokenmill.training.arrays import read_arrays
 from tokenmill.training.batches import IGNORED, Batch, Sequences, Split, Windows
 from tokenmill.training.corpus import open_corpus, write_corpus
+from tokenmill.training.documents import READING, typical_conversation
 from tokenmill.training.encoding import Encoder
 from tokenmill.training.evaluation import Score, Scorer, evaluate
 from tokenmill.training.preparation import prepare
 from tokenmill.training.recipe import Overrides, Recipe
-from tokenmill.training.sources import find_sources, typical_conversation
+from tokenmill.training.sources import find_sources
 from tokenmill.training.splits import Splitter
 
-READING = "tokenmill_data"  # the key of config.json that says how the model's documents were read
 _LONGEST_DEFAULT_CONTEXT = 2048
 
 

@@ -1,25 +1,23 @@
-"""What the user names (files, folders, hub data sets), as files, and those files as documents."""
+"""What the user names (files, folders, hub data sets), as a list of files."""
 
 import hashlib
 import json
 import logging
 import os
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
 
 from tokenmill.model_core.errors import InputError
 from tokenmill.training import tables
 from tokenmill.training.cache import cached
 from tokenmill.training.recipe import Data
-from tokenmill.training.tables import Conversation, Document
-from tokenmill.training.text import PARAGRAPH_BREAK, read_blocks
 
 HUB_PREFIX = "hf://"
-_TEXT_SUFFIXES = (".txt", ".text", ".md", ".markdown", ".rst", *tables.SUFFIXES)
+_TEXT_SUFFIXES = (".txt", ".text", ".md", ".markdown", ".rst", ".org", *tables.SUFFIXES)
 _ARRAY_SUFFIXES = (".npy", "ubyte", "ubyte.gz")
 _NOT_TEXT = (".pdf", ".doc", ".docx", ".xls", ".xlsx", ".epub", ".parquet", ".zip", ".gz", ".npz")
 _MODEL_FILES = ("run.json", "model.safetensors")
@@ -31,13 +29,6 @@ _NAMES_SHOWN = 5
 class Source:
     name: str
     files: tuple[Path, ...]
-
-
-class Piece(NamedTuple):
-    """A document, or a block of a file that is one document."""
-
-    content: Document
-    whole: bool
 
 
 def find_sources(names: Sequence[str | Path], data: Data) -> list[Source]:
@@ -55,10 +46,6 @@ def absolute(name: str | Path) -> str:
 
 def is_array(path: Path) -> bool:
     return path.name.lower().endswith(_ARRAY_SUFFIXES)
-
-
-def is_one_document(path: Path, data: Data) -> bool:
-    return data.documents == "files" and not _is_table(path)
 
 
 def file_digests(sources: Sequence[Source]) -> dict[str, str]:
@@ -86,32 +73,6 @@ def as_recorded(sources: Sequence[Source], digests: Mapping[str, str], recorded:
     return found
 
 
-def read_pieces(path: Path, data: Data) -> Iterator[Piece]:
-    if _is_table(path):
-        yield from (Piece(document, True) for document in tables.read_records(path, data))
-    elif data.documents == "files":
-        yield from (Piece(block, False) for block in read_blocks(path, data.encoding) if block)
-    else:
-        for block in read_blocks(path, data.encoding):
-            parts = block.split("\n") if data.documents == "lines" else PARAGRAPH_BREAK.split(block)
-            yield from (Piece(text, True) for part in parts if (text := part.strip()))
-
-
-def typical_conversation(sources: Sequence[Source], data: Data) -> Conversation | None:
-    """The first one, if conversations are most of the data. A short list of questions among notes is not."""
-    first, balance = None, 0
-    for path in (path for source in sources for path in source.files):
-        document = next(tables.read_records(path, data), "") if _is_table(path) else ""
-        if isinstance(document, list):
-            first = first or document
-        balance += path.stat().st_size * (1 if isinstance(document, list) else -1)
-    return first if balance > 0 else None
-
-
-def _is_table(path: Path) -> bool:
-    return path.suffix.lower() in tables.SUFFIXES
-
-
 def _files(name: str, data: Data) -> tuple[Path, ...]:
     if name.startswith(HUB_PREFIX):
         limit = data.max_documents or _STREAMED_DOCUMENTS
@@ -132,12 +93,12 @@ def _folder_files(folder: Path, data: Data) -> tuple[Path, ...]:
     if any("train" in file.name.lower() for file in arrays):
         return tuple(arrays)
     readable = [file for file in files if file.suffix.lower() in _TEXT_SUFFIXES]
-    texts = [file for file in readable if not _is_table(file) or tables.is_data(file, data)]
+    texts = [file for file in readable if not tables.is_table(file) or tables.is_data(file, data)]
     # Where no file has text, the first table stays, so that reading it says which field is missing.
     if not (found := texts or arrays or readable[:1]):
         raise InputError(f"{folder} holds no data files ({', '.join(_TEXT_SUFFIXES + _ARRAY_SUFFIXES)})")
     if texts:
-        others = sorted(set(files) - set(texts), key=lambda file: (not _is_table(file), file))
+        others = sorted(set(files) - set(texts), key=lambda file: (not tables.is_table(file), file))
         _report_left_out("not text, or with no text field", tuple(str(file.relative_to(folder)) for file in others))
     return tuple(found)
 
@@ -145,7 +106,9 @@ def _folder_files(folder: Path, data: Data) -> tuple[Path, ...]:
 @cache  # a sweep finds the same files for each of its runs
 def _report_left_out(reason: str, names: tuple[str, ...]) -> None:
     if names:
-        more = f" and {len(names) - _NAMES_SHOWN:,} more" * (len(names) > _NAMES_SHOWN)
+        rest = names[_NAMES_SHOWN:]
+        kinds = Counter(Path(name).suffix.lower() or "no suffix" for name in rest).most_common(_NAMES_SHOWN)
+        more = f" and {len(rest):,} more ({', '.join(kind for kind, _ in kinds)})" if rest else ""
         logging.getLogger(__name__).warning("left out (%s): %s%s", reason, ", ".join(names[:_NAMES_SHOWN]), more)
 
 

@@ -7,8 +7,9 @@ from hashlib import blake2b
 from itertools import accumulate, islice
 from pathlib import Path
 
+from tokenmill.training.documents import Piece, is_one_document, read_pieces
 from tokenmill.training.recipe import Data
-from tokenmill.training.sources import Piece, Source, is_one_document, read_pieces
+from tokenmill.training.sources import Source
 from tokenmill.training.tables import Document, plain_text
 from tokenmill.training.text import PARAGRAPH_BREAK
 

@@ -49,6 +49,10 @@ def read_records(path: Path, data: Data) -> Iterator[Document]:
             yield document
 
 
+def is_table(path: Path) -> bool:
+    return path.suffix.lower() in SUFFIXES
+
+
 def is_data(path: Path, data: Data) -> bool:
     """Whether a file is meant to hold documents. A damaged one that names their fields is, and fails when read."""
     try:
@@ -134,7 +138,7 @@ def _field_name(name: str) -> str:
 
 def _missing(layouts: tuple[tuple[str, ...], ...]) -> str:
     wanted = ", ".join("+".join(layout) for layout in layouts)
-    return f"no field called {wanted} (name the one that holds the text with --set data.column=NAME)"
+    return f"no field called {wanted} (train, sweep and eval take another as --column NAME)"
 
 
 def _document(row: Any, layouts: tuple[tuple[str, ...], ...]) -> Document:

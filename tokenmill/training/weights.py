@@ -18,9 +18,9 @@ from tokenmill.model_core.models.mlp import Classifier
 from tokenmill.model_core.models.transformer import Transformer
 from tokenmill.model_core.saving import Files, save_checkpoint
 from tokenmill.model_core.tokenizer import Tokenizer
+from tokenmill.training.documents import READING
 from tokenmill.training.lora import add_lora, lora_alpha, lora_layers
 from tokenmill.training.preparation import Prepared
-from tokenmill.training.scoring import READING
 
 OPTIMIZER_FILE = "optimizer.safetensors"
 
