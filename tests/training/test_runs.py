@@ -142,6 +142,39 @@ def test_no_run_or_other_folder_is_overwritten(book, tmp_path):
         run([book], out, resume=True)
 
 
+@pytest.mark.parametrize("typo", ["note", "notes/last", "."])
+def test_resuming_a_folder_that_is_no_run_names_the_likely_one(book, tmp_path, typo):
+    run([book], out := tmp_path / "notes")
+    with pytest.raises(InputError, match=f"no run to resume: .*; did you mean {out}\\?"):
+        run([], tmp_path / typo, {}, resume=True)
+    assert not (tmp_path / "note").exists()
+
+
+def test_a_run_keeps_to_its_files_when_their_folder_gains_others(book, tmp_path, caplog):
+    whole = run([tmp_path], tmp_path / "whole")["result"]["last"]
+    run([tmp_path], out := tmp_path / "halves", pause_at=3)
+    (tmp_path / "another.md").write_text(prose(seed=1), "utf-8")
+    assert run([], out, {}, resume=True)["result"]["last"] == whole
+    assert evaluate_run(out, "validation", "cpu").tokens == whole["tokens"]
+    assert "left out (not part of this run): another.md" in caplog.messages
+    book.unlink()
+    with pytest.raises(InputError, match=r"data has changed.*book\.txt"):
+        evaluate_run(out, "validation", "cpu")
+
+
+@pytest.mark.parametrize("kind", ["transformer", "mlp"])
+def test_a_barely_trained_character_model_writes_only_its_alphabet(tmp_path, kind):
+    (path := tmp_path / "a.txt").write_text("ab" * 500)
+    settings = {"data.tokenizer": "char", "model.kind": kind, "train.steps": 1, "optimizer.lr": 1e-6}
+    shape = TINY if kind == "transformer" else QUICK
+    run([path], out := tmp_path / "run", shape | settings | {"evaluation.sample_tokens": 50})
+    with tokenmill.load(out) as model:
+        text = model.generate(
+            "a?", max_tokens=100, temperature=2, seed=0, ignore_eos=True, context_overflow="slide"
+        ).text
+    assert set(text + events(out, "evaluation")[-1]["sample"]) == {"a", "b"}
+
+
 def test_the_command_trains_with_defaults_and_resumes_by_itself(book, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     first = CliRunner().invoke(build_app(), ["train", ".", "--out", "run", "--steps", "4", "--pause-at", "2"])
@@ -243,6 +276,13 @@ def test_only_a_hidden_layer_learns_exclusive_or(tmp_path, hidden, low, high):
     settings = {"model.hidden": hidden, "model.activation": "relu", "train.steps": 200, "optimizer.lr": 0.03}
     run([tmp_path], tmp_path / "run", settings)
     assert low <= evaluate_files(tmp_path / "run", [tmp_path]).accuracy <= high
+    assert (
+        CliRunner()
+        .invoke(build_app(), ["eval", str(tmp_path / "run"), str(tmp_path)])
+        .stdout.endswith(" 600 examples\n")
+    )
+    with pytest.raises(InputError, match="transformers only"):
+        evaluate_files(tmp_path / "run", [tmp_path], stride=1)
 
 
 def test_the_bundled_model_is_small_and_knows_english(tmp_path):

@@ -28,6 +28,7 @@ def sample_text(model: Module, encoder: Encoder, prompt: list[int], count: int, 
         else:
             logits = model(window)[0, -1]
         chances = (logits[: tokenizer.token_count].cpu() / _TEMPERATURE).softmax(-1)
+        chances[list(tokenizer.suppressed)] = 0
         tokens.append(int(torch.multinomial(chances, 1, generator=generator)))
         if tokens[-1] in tokenizer.eos_ids:
             break
