@@ -132,6 +132,13 @@ def test_a_forced_call_invents_no_arguments(server):
     assert json.loads(choice["message"]["tool_calls"][0]["function"]["arguments"]).keys() == {"on"}
 
 
+def test_a_forced_call_shows_the_functions_where_the_template_would_not_and_they_fit(server):
+    asked = {"messages": HELLO, "tool_choice": "required"}
+    shown = prompt_of(server, **asked, tools=[{"function": {"name": "switch"}}])
+    assert shown.endswith('\n{"name": "switch"}\n\nHello<|im_end|>\n<|im_start|>assistant\n')
+    assert prompt_of(server, **asked, tools=TOOLS) == prompt_of(server, messages=HELLO)
+
+
 ON = {"type": "object", "properties": {"on": {"const": 1}}, "required": ["on"]}
 OFF = {"type": "object", "properties": {"off": {"const": 0}}, "required": ["off"]}
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from tokenmill.model_core.chat import ChatTemplate
-from tokenmill.model_core.generation.options import Message, TemplateOptions
+from tokenmill.model_core.generation.options import Function, Message, TemplateOptions
 
 
 def _for_template(message: Message, template: ChatTemplate) -> dict[str, Any]:
@@ -19,6 +19,13 @@ def _for_template(message: Message, template: ChatTemplate) -> dict[str, Any]:
         if not template.shows_tool_calls:
             fields["content"] += json.dumps(call["function"], ensure_ascii=False)
     return fields
+
+
+def with_functions(messages: list[Message], functions: list[Function]) -> list[Message]:
+    """For a template that takes no tools. They go in the last message, as some templates refuse a system message."""
+    listed = "\n".join(json.dumps(each.model_dump(exclude_none=True), ensure_ascii=False) for each in functions)
+    text = f"Answer with a JSON call of one of these functions:\n{listed}\n\n{messages[-1].text}"
+    return [*messages[:-1], messages[-1].model_copy(update={"content": text})]
 
 
 def encode_chat(

@@ -10,7 +10,7 @@ from tokenmill.model_core.engine.request import Request, Sampling
 from tokenmill.model_core.engine.sequence import Listener
 from tokenmill.model_core.errors import InputError
 from tokenmill.model_core.generation.constraints import call_grammar, format_grammar
-from tokenmill.model_core.generation.conversation import encode_chat
+from tokenmill.model_core.generation.conversation import encode_chat, with_functions
 from tokenmill.model_core.generation.options import ChatOptions, CompletionOptions, Function, Options, Tool
 from tokenmill.model_core.generation.reply import Prompt, Reply, ReplyStyle
 from tokenmill.model_core.generation.tools import CallReader, ForcedCallReader, FreeCallReader
@@ -65,10 +65,8 @@ def chat_job(runtime: Runtime, options: ChatOptions) -> Job:
     forced = _forced_functions(options)
     if options.tools and options.tool_choice == "none":  # a model that sees them writes its call as text
         options = options.model_copy(update={"tools": None})
-    most_tokens, enough = None, _enough_to_refuse(options, runtime)
-    if sampling.slide:  # whole turns go first, so that the window does not lose the system message
-        most_tokens = runtime.context - min(options.max_tokens or runtime.context, runtime.context // 4)
-    tokens, dropped = encode_chat(runtime.template, options.messages, options, most_tokens, enough)
+    enough = _enough_to_refuse(options, runtime)
+    tokens, dropped = _chat_prompt(runtime, options, forced, enough)
     prompts = [Prompt(_fit(tokens, options, runtime, enough), continued=options.continue_final_message)]
     requests = _requests(runtime, prompts, options, sampling, forced)
 
@@ -78,6 +76,21 @@ def chat_job(runtime: Runtime, options: ChatOptions) -> Job:
         reader = partial(FreeCallReader, [tool.function.name for tool in options.tools], options.parallel_tool_calls)
     turn_ends = (PLAIN_STOP,) if free and runtime.template.is_plain and not options.ignore_eos else ()
     return Job(runtime, prompts, requests, _style(options, turn_ends), reader, dropped)
+
+
+def _chat_prompt(
+    runtime: Runtime, options: ChatOptions, forced: list[Function], enough: int | None
+) -> tuple[list[int], int]:
+    template = runtime.template
+    room = runtime.context - min(options.max_tokens or runtime.context, runtime.context // 4)
+    # Whole turns go first, so that a sliding window does not lose the system message.
+    most_tokens = room if options.context_overflow == "slide" else None
+    # A model that is not shown the functions chooses among them by chance. A base model would do so anyway.
+    if forced and not (template.takes_tools or template.is_plain):
+        tokens, dropped = encode_chat(template, with_functions(options.messages, forced), options, most_tokens, room)
+        if len(tokens) <= room:
+            return tokens, dropped
+    return encode_chat(template, options.messages, options, most_tokens, enough)
 
 
 def _forced_functions(options: ChatOptions) -> list[Function]:
