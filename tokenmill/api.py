@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Self, TypedDict, Unpack
+from typing import Any, Literal, Self, TypedDict, Unpack, get_args
 
 from tokenmill.model_core.backends import Device
 from tokenmill.model_core.backends.protocol import BackendOptions, Precision
@@ -272,7 +272,7 @@ def load(
 
     The options are those of `tokenmill serve`.
     """
-    if precision not in (None, "fp32", "int8", "bf16"):
+    if precision not in (None, *get_args(Precision)):
         raise InputError(f"precision must be fp32, int8 or bf16, not {precision!r}", "precision")
     if threads is not None and not (isinstance(threads, int) and threads >= 1):
         raise InputError(f"threads must be a whole number from 1 up, not {threads!r}", "threads")

@@ -17,8 +17,8 @@ from tokenmill.model_core.snapshot import CONFIG, TOKENIZER_FILES, parse_json
 # Longer texts are worth releasing the GIL for.
 SHORT_TEXT = 2048
 TOOL_CALL_TAGS = ("<tool_call>", "</tool_call>")
+SPECIAL_ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")
 
-_SPECIAL_ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Byte-level vocabularies spell a printable byte as itself, and the others, in order, from U+0100 up.
 _ALPHABET = set(map(ord, ByteLevel.alphabet()))
@@ -47,7 +47,7 @@ class Tokenizer:
         self.eos_ids = frozenset(eos_ids)  # the files may disagree; any of them ends a reply
         # Training lists those that the model never saw as a target. transformers' `generate` obeys the key too.
         self.suppressed = self._valid_ids(model_configs[0].get("suppress_tokens"))
-        self.special_tokens = {role: text for role in _SPECIAL_ROLES if (text := self._named(role))}
+        self.special_tokens = {role: text for role in SPECIAL_ROLES if (text := self._named(role))}
         for role, token in (("bos_token", self.bos_id), ("eos_token", self.eos_id)):
             if token is not None and (added := self.inner.get_added_tokens_decoder().get(token)):
                 self.special_tokens.setdefault(role, added.content)

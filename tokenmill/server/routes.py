@@ -10,6 +10,7 @@ from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 
 from tokenmill.model_core.errors import EngineError, InputError
 from tokenmill.model_core.generation.conversation import encode_chat
+from tokenmill.model_core.tokenizer import SPECIAL_ROLES
 from tokenmill.server.models import Models, ServedModel
 from tokenmill.server.schemas import ClassifyRequest, DetokenizeRequest, TokenizeRequest, read_body
 from tokenmill.server.workers import Workers
@@ -84,7 +85,7 @@ def build_router(models: Models, workers: Workers, registry: CollectorRegistry) 
     @router.get("/tokenizer_info")
     async def tokenizer_info(model: str | None = None) -> Response:
         runtime = models.find(model).current.language_model()
-        special = dict.fromkeys(("bos_token", "eos_token", "pad_token", "unk_token")) | runtime.tokenizer.special_tokens
+        special = dict.fromkeys(SPECIAL_ROLES) | runtime.tokenizer.special_tokens
         return _json(special | {"chat_template": runtime.template.source, "vocab_size": runtime.tokenizer.token_count})
 
     @router.post("/v1/classify")

@@ -3,12 +3,13 @@
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self, cast
+from typing import Self, cast, get_args
 
 from tokenmill.model_core.backends.protocol import BackendOptions, Precision
 from tokenmill.model_core.errors import InputError
 
-_SPEC = re.compile(r"(?:(?P<name>[^=]+)=)?(?P<source>.+?)(?:@(?P<precision>fp32|int8|bf16))?", re.DOTALL)
+_PRECISIONS = get_args(Precision)
+_SPEC = re.compile(rf"(?:(?P<name>[^=]+)=)?(?P<source>.+?)(?:@(?P<precision>{'|'.join(_PRECISIONS)}))?", re.DOTALL)
 _LIKE_A_PRECISION = re.compile(r"@((int|b?f|fp|b?float|q)\d\w*)$", re.IGNORECASE)
 
 
@@ -36,7 +37,7 @@ class ModelSpec:
     def parse(cls, text: str) -> Self:
         """A model is named as it was typed, unless a name is given. A folder may have = or @ in its own name."""
         folder, _, suffix = text.rpartition("@")
-        if folder and Path(folder).exists() and suffix in ("fp32", "int8", "bf16") and not Path(text).exists():
+        if folder and Path(folder).exists() and suffix in _PRECISIONS and not Path(text).exists():
             return cls(text, folder, cast(Precision, suffix))
         if Path(text).exists() or not (match := _SPEC.fullmatch(text)):
             return cls(text.rstrip("/") or text, text)

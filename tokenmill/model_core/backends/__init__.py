@@ -1,7 +1,7 @@
 """What runs a step, behind one protocol."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, get_args
 
 from tokenmill.model_core.errors import InputError
 
@@ -14,7 +14,7 @@ Device = Literal["auto", "cpu", "cuda", "mps"]
 
 def choose_device(device: str) -> str:
     """Importing torch takes seconds, so `auto` asks it only where a GPU driver's device file exists."""
-    if device not in ("auto", "cpu", "cuda", "mps"):
+    if device not in get_args(Device):
         raise InputError(f"device must be auto, cpu, cuda or mps, not {device!r}", "device")
     drivers = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
     if device == "cpu" or (device == "auto" and not any(Path(driver).exists() for driver in drivers)):
