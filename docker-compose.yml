@@ -25,6 +25,7 @@ x-server: &server
     TOKENMILL_MAX_RUNNING:
     TOKENMILL_MAX_WAITING:
     TOKENMILL_SPECULATE:
+    TOKENMILL_LOG_REQUESTS:
     HF_TOKEN:
   volumes:
     - models:/cache/models

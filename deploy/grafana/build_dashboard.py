@@ -22,6 +22,8 @@ MODEL = f'{SERVER}, model_name=~"$model"'
 FIRST_TOKEN = "time_to_first_token_seconds"
 INTER_TOKEN = "inter_token_latency_seconds"
 WHOLE_REQUEST = "e2e_request_latency_seconds"
+PHASES = {phase: f"request_{phase}_time_seconds" for phase in ("queue", "prefill", "decode")}
+SIZES = {"prompt": "request_prompt_tokens", "reply": "request_generation_tokens"}
 
 
 def gauge(metric: str) -> str:
@@ -85,6 +87,12 @@ def chart(title: str, description: str, unit: str, expressions: dict[str, str]) 
 
 def percentiles(title: str, description: str, histogram: str) -> timeseries.Panel:
     return chart(title, description, "s", {f"p{percent}": quantile(histogram, percent) for percent in (50, 95, 99)})
+
+
+def largest(title: str, unit: str, histograms: dict[str, str]) -> timeseries.Panel:
+    """One slow request among hundreds moves no percentile and no mean."""
+    expressions = {legend: quantile(histogram, 100) for legend, histogram in histograms.items()}
+    return chart(title, "The upper edge of the highest bucket that any request reached.", unit, expressions)
 
 
 def distribution(title: str, histogram: str) -> heatmap.Panel:
@@ -159,8 +167,13 @@ def rows() -> dict[str, list]:
                 "Queue, prefill and decode time",
                 "Means. A long queue means too much load, a long prefill long prompts, a long decode long replies.",
                 "s",
-                {phase: mean(f"request_{phase}_time_seconds") for phase in ("queue", "prefill", "decode")},
+                {phase: mean(histogram) for phase, histogram in PHASES.items()},
             ),
+        ],
+        "Slowest": [
+            largest("Slowest request", "s", {"whole request": WHOLE_REQUEST, "first token": FIRST_TOKEN}),
+            largest("Slowest queue, prefill and decode", "s", PHASES),
+            largest("Longest prompt and reply", "short", SIZES),
         ],
         "Load": [
             chart(
@@ -197,7 +210,7 @@ def rows() -> dict[str, list]:
                 "Request size",
                 "Mean tokens per request.",
                 "short",
-                {"prompt": mean("request_prompt_tokens"), "reply": mean("request_generation_tokens")},
+                {part: mean(histogram) for part, histogram in SIZES.items()},
             ),
         ],
         "Models": [

@@ -117,3 +117,10 @@ def test_the_dashboard_median_is_the_clients_to_within_a_bucket(query, timings, 
     seen = statistics.median(timing[column] for timing in timings)
     print(f"{title}: dashboard {shown:.4f} s, client {seen:.4f} s")
     assert 1 / 1.5 < shown / seen < 1.5
+
+
+def test_one_long_prompt_among_many_short_ones_shows(site, query, timings):
+    longest = PANELS["Longest prompt and reply"]["targets"][0]["expr"]
+    body = {"model": "bundled", "prompt": "a" * 500, "max_tokens": 1}
+    httpx.post(f"{site}/v1/completions", json=body, headers=AUTHORIZED, timeout=120).raise_for_status()
+    eventually(lambda: query(longest) == [512])
