@@ -282,7 +282,7 @@ def test_only_a_hidden_layer_learns_exclusive_or(tmp_path, hidden, low, high):
         .stdout.endswith(" 600 examples\n")
     )
     with pytest.raises(InputError, match="transformers only"):
-        evaluate_files(tmp_path / "run", [tmp_path], stride=1)
+        evaluate_files(tmp_path / "run", [tmp_path], context=1)
 
 
 def test_the_bundled_model_is_small_and_knows_english(tmp_path):

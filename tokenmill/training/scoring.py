@@ -46,7 +46,8 @@ def evaluate_files(
     settings = {**(trained_with if isinstance(trained_with, dict) else {}), **(reading or {})}
     settings |= {"split": "tail", "validation": 0, "test": 0}
     data = Recipe.from_settings({f"data.{key}": value for key, value in settings.items()}).data
-    _check_windows_apply(checkpoint, context, stride)
+    if context and not isinstance(config, TransformerConfig):
+        raise InputError("--context applies to transformers only", "context")
     sources = find_sources(files, data)
     with TemporaryDirectory(prefix="tokenmill-") as scratch:
         splits: Sequence[Split]
@@ -84,7 +85,6 @@ def evaluate_run(
 ) -> Score:
     """Score a run's best checkpoint (or `RUN/last`) on one of the run's own splits."""
     checkpoint, is_run = Checkpoint(folder), Path(folder, records.RUN).exists()
-    _check_windows_apply(checkpoint, None, stride)
     run = records.read_run(Path(folder).parent if Path(folder).name in ("best", "last") and not is_run else folder)
     prepared = prepare(records.recipe_of(run), checkpoint.files, run)
     if split not in prepared.splits:
@@ -94,11 +94,6 @@ def evaluate_run(
         chosen = Sequences(chosen.file, _window(checkpoint.config, chosen.context, stride), stride)
     with _scorer(checkpoint, options, device) as scorer:
         return evaluate([chosen], scorer)
-
-
-def _check_windows_apply(checkpoint: Checkpoint, context: int | None, stride: int | None) -> None:
-    if (context or stride) and not isinstance(checkpoint.any_config, TransformerConfig):
-        raise InputError("--context and --stride apply to transformers only")
 
 
 def _window(config: TransformerConfig, context: int | None, stride: int | None) -> int:
