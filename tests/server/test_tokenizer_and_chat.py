@@ -88,6 +88,15 @@ def test_tokens_that_only_the_tokenizers_config_lists(tmp_path):
     assert ours.encode("<tool_call><end>") == [count, count + 1] and ours.special_ids == {0, count + 1}
     with pytest.raises(CheckpointError, match="added_tokens_decoder"):
         Tokenizer(model_with(tmp_path, "byte_level", added_tokens_decoder={"1": "<end>"}))
+    assert Tokenizer(model_with(tmp_path, "byte_level", added_tokens_decoder=None)).token_count == count
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "chat_template.jinja"])
+def test_a_file_saved_as_utf_16_is_named(tmp_path, name):
+    shutil.copytree(tiny_model(), tmp_path, dirs_exist_ok=True)
+    (tmp_path / name).write_text((tmp_path / name).read_text("utf-8"), "utf-16")
+    with pytest.raises(CheckpointError, match=f"{name}: 'utf-8'"):
+        ChatTemplate(Tokenizer(tmp_path))
 
 
 def test_no_two_bytes_share_a_name():

@@ -56,13 +56,13 @@ def _compile(source: str) -> jinja2.Template:
 
 
 def _read_sources(tokenizer: Tokenizer) -> dict[str, str]:
-    stored = tokenizer.config.get("chat_template") or []
+    content = tokenizer.files.get("chat_template.jinja")
     try:
-        if content := tokenizer.files.get("chat_template.jinja"):
-            stored = content.decode("utf-8-sig")
+        stored = content.decode("utf-8-sig") if content else tokenizer.config.get("chat_template") or []
         return {"default": stored} if isinstance(stored, str) else {each["name"]: each["template"] for each in stored}
     except (UnicodeError, TypeError, KeyError) as error:
-        raise CheckpointError(f"cannot read the chat template in {tokenizer.folder}: {error}") from None
+        path = tokenizer.folder / ("chat_template.jinja" if content else "tokenizer_config.json")
+        raise CheckpointError(f"cannot read the chat template in {path}: {error}") from None
 
 
 class ChatTemplate:

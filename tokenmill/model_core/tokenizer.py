@@ -155,25 +155,26 @@ class Tokenizer:
         return parse_json(self.files.get(name, b"{}"), self.folder / name)
 
     def _read(self) -> tokenizers.Tokenizer:
-        if not self.files.keys() & {"tokenizer.json", "vocab.json"}:
+        name = "tokenizer.json" if "tokenizer.json" in self.files else "vocab.json"
+        if name not in self.files:
             raise CheckpointError(f"{self.folder} holds no tokenizer.json")
         try:
-            if "tokenizer.json" in self.files:
-                return tokenizers.Tokenizer.from_str(self.files["tokenizer.json"].decode("utf-8-sig"))
+            if name == "tokenizer.json":
+                return tokenizers.Tokenizer.from_str(self.files[name].decode("utf-8-sig"))
             from transformers import AutoTokenizer
 
             with tempfile.TemporaryDirectory() as copy:
-                for name, content in self.files.items():
-                    Path(copy, name).write_bytes(content)
+                for each, content in self.files.items():
+                    Path(copy, each).write_bytes(content)
                 converted: Any = AutoTokenizer.from_pretrained(copy, trust_remote_code=False)
             return converted.backend_tokenizer
         except Exception as error:
-            raise CheckpointError(f"cannot read the tokenizer in {self.folder}: {error}") from None
+            raise CheckpointError(f"cannot read the tokenizer {self.folder / name}: {error}") from None
 
     def _add_listed_tokens(self) -> None:
         """Some models list their newest tokens, such as <tool_call>, in the tokenizer's config alone."""
         try:
-            listed = sorted(self.config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0]))
+            listed = sorted((self.config.get("added_tokens_decoder") or {}).items(), key=lambda item: int(item[0]))
             known = {entry.content for entry in self.inner.get_added_tokens_decoder().values()}
             missing = [tokenizers.AddedToken(**entry) for _, entry in listed if entry["content"] not in known]
         except (AttributeError, KeyError, TypeError, ValueError) as error:
