@@ -21,10 +21,11 @@ def check_extreme_products_are_exact():
     for weight, value in ((127, 127), (-127, 127), (127, -127), (-127, -127)):
         weights = np.full(depth * isa.PANEL, weight + isa.WEIGHT_OFFSET).astype(np.uint8).view(np.int8)
         corrections = np.full(rows * 4, -isa.WEIGHT_OFFSET * 64 * value, np.int32)
-        inputs = Activations(np.full(rows * depth, value, np.int8), ones, corrections)
+        inputs = Activations(np.full(rows * depth, value, np.int8), ones, corrections, np.empty(0, np.int64))
         out, sums = np.zeros((rows, isa.PANEL), np.float32), scratch_for_each_thread(matmul.SUMS_PER_THREAD)
         matrix = Matrix(weights, ones, ones * 0, ones, depth, 1)
-        Call(matmul.multiply_int8, matmul.Product(matrix, inputs, out, isa.PANEL, matmul.STORE, 0, 1, sums))(0, rows)
+        product = matmul.Product(matrix, inputs, out, isa.PANEL, matmul.STORE, 0, sums)
+        Call(matmul.multiply_int8, product)(0, rows, 0, 1)
         assert (out == depth * weight * value).all()
 
 

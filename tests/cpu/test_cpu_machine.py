@@ -74,7 +74,7 @@ from tokenmill.model_core.backends.cpu.tiles import load, store
 class Values(NamedTuple):
     x: object
 
-def kernel(arguments, first, count, column, thread):
+def kernel(arguments, first, count, column, end, thread):
     store(arguments[0].x, exp(load(arguments[0].x, 16)))
 
 def main(size=16):

@@ -74,6 +74,7 @@ class Slots:
         self.tokens = np.zeros((count, context + 1), np.int32)
         self.pages = np.zeros((count, pages_for(context)), np.int32)
         self.masks = np.zeros((count, -(-vocab_size // 32)), np.int32)  # read where `constrained` is set
+        self.has_news = np.zeros(1, np.int64)  # set from any thread, to ask that the run end soon
 
 
 @dataclass(frozen=True)

@@ -79,14 +79,14 @@ class Engine:
                 raise OverloadedError(f"the queue is full ({self._max_waiting} sequences); try again shortly")
             self._unfinished.update(sequences)
             self._arrivals += sequences
-            self._news.notify()
+            self._announce()
         return sequences
 
     def cancel(self, sequences: Iterable[Sequence]) -> None:
         with self._news:
             self._cancellations += [sequence for sequence in sequences if not sequence.finish_reason]
             if self._cancellations:
-                self._news.notify()
+                self._announce()
 
     def fail(self, reason: str) -> None:
         """Refuse new work and end everything unfinished with an error, without waiting for a hung back end."""
@@ -104,6 +104,10 @@ class Engine:
         self.fail("the engine was closed")
         if threading.current_thread() is not self._thread:
             self._thread.join(timeout=10)
+
+    def _announce(self) -> None:
+        self.backend.slots.has_news[0] = 1
+        self._news.notify()
 
     def _accept(self, request: Request, listener: Listener) -> Sequence:
         sampling, size, context = request.sampling, len(request.prompt), self.context
@@ -152,6 +156,7 @@ class Engine:
         with self._news:
             while not (self._unfinished or self._failure):
                 self._news.wait()
+            self.backend.slots.has_news[0] = 0
             arrivals, self._arrivals = self._arrivals, []
             cancellations, self._cancellations = self._cancellations, []
         for sequence in arrivals:

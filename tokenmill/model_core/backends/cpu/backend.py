@@ -19,7 +19,7 @@ from tokenmill.model_core.config import TransformerConfig
 from tokenmill.model_core.errors import InputError
 
 _STEP_TOKENS = 384
-_RUN_SECONDS = 0.001
+_RUN_SECONDS = 0.004  # between one chunk of a stream and the next; a screen is redrawn every 8 or 16 ms
 # Unless the user has set memory aside for it, the prefix cache stays within both of these.
 _IDLE_BYTES = 160 << 20
 _IDLE_CONTEXTS = 16
@@ -53,14 +53,16 @@ class CpuBackend:
         self._loop = steps.Loop(
             entries=np.zeros(options.max_running, ENTRY),
             board=TEAM.board,
+            jobs=TEAM.jobs,
             operations=self._program.operations,
-            counts=np.zeros(steps.COUNTS, np.int64),
+            counts=buffers.counts,
             threads=self.threads,
             rows=buffers.rows,
             stretches=buffers.stretches,
             settings=self.slots.settings,
             tokens=self.slots.tokens,
             tokens_per_slot=self.slots.tokens.shape[1],
+            has_news=self.slots.has_news,
             chosen=buffers.chosen,
             scores=buffers.scores,
             log=np.zeros(4 * self.step_tokens, SCORE),

@@ -4,12 +4,12 @@ import math
 
 import numpy as np
 
-from tokenmill.model_core.backends.cpu import attention, matmul
+from tokenmill.model_core.backends.cpu import attention, matmul, steps
 from tokenmill.model_core.backends.cpu.isa import HAS_FLOAT16
 from tokenmill.model_core.backends.cpu.machine import Arena, memory_bytes
-from tokenmill.model_core.backends.cpu.rows import ROW, Activations
-from tokenmill.model_core.backends.cpu.team import scratch_for_each_thread
-from tokenmill.model_core.backends.protocol import PAGE_SIZE, SCORE, BackendOptions, pages_for
+from tokenmill.model_core.backends.cpu.rows import ROW, ROWS_BETWEEN_COPIES, Activations
+from tokenmill.model_core.backends.cpu.team import MAX_THREADS, scratch_for_each_thread
+from tokenmill.model_core.backends.protocol import SCORE, BackendOptions, pages_for
 from tokenmill.model_core.config import TransformerConfig
 from tokenmill.model_core.errors import InputError
 from tokenmill.model_core.quantization import BLOCK, padded
@@ -26,6 +26,7 @@ class Buffers:
         self.is_int8 = is_int8
         self.parameters = sum(map(math.prod, config.tensor_shapes().values()))
         self.fits_in_cache = self.parameters < _CACHED_PARAMETERS
+        self.counts = zeros(steps.COUNTS, np.int64)
         self.rows = zeros(rows, ROW)
         self.stretches = zeros(rows, attention.STRETCH)
 
@@ -34,11 +35,13 @@ class Buffers:
         self.attended = zeros((rows, padded(config.heads * config.head_dim)))
         self.hidden = zeros((rows, padded(config.mlp_width)))
         # One for each depth, so that a row is always in the same place, and stays in its thread's cache.
+        places = max(rows, MAX_THREADS * ROWS_BETWEEN_COPIES)
         self.inputs = {
             depth: Activations(
-                zeros((rows, depth), np.int8 if is_int8 else np.float32),
-                zeros((rows, depth // BLOCK)),
-                zeros((rows, depth // BLOCK), np.int32),
+                zeros((places, depth), np.int8 if is_int8 else np.float32),
+                zeros((places, depth // BLOCK)),
+                zeros((places, depth // BLOCK), np.int32),
+                self.counts[:0],
             )
             for depth in {self.residual.shape[1], self.attended.shape[1], self.hidden.shape[1]}
         }
@@ -49,8 +52,7 @@ class Buffers:
         cache_type = np.dtype(np.float16 if is_int8 and HAS_FLOAT16 else np.float32)
         head_stride = -(-config.head_dim // 32) * 32 + 32
         self.queries = zeros((config.kv_heads, rows, config.heads // config.kv_heads, head_stride))
-        self.key = scratch(head_stride)
-        self.converted = scratch(head_stride, cache_type)
+        self.keys = scratch(attention.STRETCH_ROWS * head_stride)
         self.score_stride = padded(config.context) + _SLACK
         self.weights = scratch(attention.TILE_QUERIES * self.score_stride)
         self.mixed = scratch(attention.TILE_QUERIES * head_stride)
@@ -65,7 +67,7 @@ class Buffers:
 
 
 def _kv_pool(config: TransformerConfig, dtype: np.dtype, options: BackendOptions) -> np.ndarray:
-    page_size = padded(config.layers * config.kv_heads * 2 * config.head_dim * PAGE_SIZE) + 17 * BLOCK
+    page_size = padded(config.layers * config.kv_heads * attention.head_size(config.head_dim)) + 17 * BLOCK
     page_bytes = page_size * dtype.itemsize
     budget = memory_bytes() // 4 if options.kv_bytes is None else options.kv_bytes
     if budget < page_bytes:

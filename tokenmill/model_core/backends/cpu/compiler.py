@@ -1,8 +1,9 @@
 """Turns Python functions into cached machine code, and their arguments into memory that the code can read.
 
-A kernel is `kernel(arguments, first, count, column, thread)`: it works on `count` rows from `first`, in one of
-its columns. `arguments[0]` is a NamedTuple of arrays, integers, floats and such tuples, and the kernel is compiled
-once for each mix of array types. Kernels call each other by address, so none is compiled into another.
+A kernel is `kernel(arguments, first, count, column, end, thread)`: it works on `count` rows from `first`, in its
+columns from `column` up to `end`. `arguments[0]` is a NamedTuple of arrays, integers, floats and such tuples, and the
+kernel is compiled once for each mix of array types. Kernels call each other by address, so none is compiled into
+another.
 """
 
 import atexit
@@ -34,7 +35,7 @@ Function = Callable[..., Any]
 # No fastmath: it would let LLVM order sums differently for different tile shapes.
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
 _PIECE_OPTIONS: dict[str, Any] = _OPTIONS | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-_ENTRY = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)
+_ENTRY = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 6)
 _compiling = threading.Lock()
 
 
@@ -48,12 +49,15 @@ def subroutine(function: Function) -> Function:
     return njit(**_PIECE_OPTIONS)(function)
 
 
+@inlined
+def _nothing(first: int, end: int, arguments: Any) -> None:
+    pass
+
+
 def in_tiles(tile: Function, sizes: tuple[int, ...]) -> Function:
     """`tile(rows, first, arguments)` with constant `rows`, as a function that covers any number of rows."""
     size = sizes[0]
-    if size == 1:
-        return inlined(lambda first, end, arguments: tile(1, first, arguments) if first < end else None)
-    smaller = in_tiles(tile, sizes[1:])
+    smaller = in_tiles(tile, sizes[1:]) if size > 1 else _nothing
 
     def cover(first: int, end: int, arguments: Any) -> None:
         whole = end - (end - first) % size
@@ -75,8 +79,8 @@ class Call:
         self.arguments: int = self._words.ctypes.data
         self._entry = _ENTRY(self.function)
 
-    def __call__(self, first: int = 0, count: int = 0, column: int = 0, thread: int = 0) -> None:
-        self._entry(self.arguments, first, count, column, thread)
+    def __call__(self, first: int = 0, count: int = 0, column: int = 0, end: int = 0, thread: int = 0) -> None:
+        self._entry(self.arguments, first, count, column, end, thread)
 
 
 def _type_of(value: Any) -> Any:
@@ -103,7 +107,7 @@ def _pack(value: Any) -> Iterator[bytes]:
 
 @cache
 def _compile(kernel: Function, arguments: Any) -> CFunc:
-    compiled = CFunc(kernel, ((types.CPointer(arguments), *[types.int64] * 4), types.none), {}, _OPTIONS)
+    compiled = CFunc(kernel, ((types.CPointer(arguments), *[types.int64] * 5), types.none), {}, _OPTIONS)
     # Numba reads its cache folder from a global, which the program around us may be using too.
     usual, config.CACHE_DIR = config.CACHE_DIR, str(cache_folder())
     try:

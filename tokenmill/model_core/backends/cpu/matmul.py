@@ -8,7 +8,7 @@ from tokenmill.model_core.backends.cpu.compiler import Arguments, Function, in_t
 from tokenmill.model_core.backends.cpu.functions import activate
 from tokenmill.model_core.backends.cpu.integers import add_dot4, as_floats
 from tokenmill.model_core.backends.cpu.isa import FLOAT_TILE_ROWS, INT8_TILE_ROWS, PANEL
-from tokenmill.model_core.backends.cpu.rows import Activations
+from tokenmill.model_core.backends.cpu.rows import Activations, place_of
 from tokenmill.model_core.backends.cpu.spans import Span, element_bytes, prefetch
 from tokenmill.model_core.backends.cpu.team import own_scratch
 from tokenmill.model_core.backends.cpu.tiles import Tile, column, fma, full, load, store
@@ -30,7 +30,6 @@ class Product(NamedTuple):
     out_stride: int
     finish: int
     activation: int
-    panels_per_column: int
     sums: Span
 
 
@@ -99,11 +98,12 @@ def _finish(a: Product, sums: Span, first: int, count: int, panel: int) -> None:
 
 
 def _multiplier(tiles: Function) -> Function:
-    def multiply(a: Product, first: int, count: int, column: int, thread: int) -> None:
-        matrix, sums = a.matrix, own_scratch(a.sums, thread)
-        for panel in range(column * a.panels_per_column, min((column + 1) * a.panels_per_column, matrix.panels)):
+    def multiply(a: Product, first: int, count: int, column: int, end: int, thread: int) -> None:
+        matrix, sums, place = a.matrix, own_scratch(a.sums, thread), place_of(a.inputs, first, thread)
+        panels = 2 if a.finish == GATE else 1  # in a column
+        for panel in range(column * panels, end * panels):
             weights = matrix.values + panel * PANEL * matrix.depth
-            tiles(0, count, (a.inputs, first, count, weights, matrix.depth, sums))
+            tiles(0, count, (a.inputs, place, count, weights, matrix.depth, sums))
             _finish(a, sums, first, count, panel)
 
     return inlined(multiply)
@@ -113,9 +113,9 @@ _floats = _multiplier(in_tiles(_float_tile, FLOAT_TILE_ROWS))
 _int8 = _multiplier(in_tiles(_int8_tile, INT8_TILE_ROWS))
 
 
-def multiply_floats(arguments: Arguments, first: int, count: int, column: int, thread: int) -> None:
-    _floats(arguments[0], first, count, column, thread)
+def multiply_floats(arguments: Arguments, first: int, count: int, column: int, end: int, thread: int) -> None:
+    _floats(arguments[0], first, count, column, end, thread)
 
 
-def multiply_int8(arguments: Arguments, first: int, count: int, column: int, thread: int) -> None:
-    _int8(arguments[0], first, count, column, thread)
+def multiply_int8(arguments: Arguments, first: int, count: int, column: int, end: int, thread: int) -> None:
+    _int8(arguments[0], first, count, column, end, thread)

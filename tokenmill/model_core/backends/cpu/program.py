@@ -6,18 +6,13 @@ from tokenmill.model_core.backends.cpu import attention, matmul, rows
 from tokenmill.model_core.backends.cpu.buffers import Buffers
 from tokenmill.model_core.backends.cpu.compiler import Call, Function
 from tokenmill.model_core.backends.cpu.functions import ACTIVATIONS
-from tokenmill.model_core.backends.cpu.isa import PANEL
+from tokenmill.model_core.backends.cpu.jobs import OPERATION
 from tokenmill.model_core.backends.cpu.sampler import Sampler, sample
 from tokenmill.model_core.backends.cpu.steps import OUTPUT_ROWS, OUTPUT_STRETCHES, ROWS, STRETCHES
-from tokenmill.model_core.backends.cpu.team import OPERATION
 from tokenmill.model_core.backends.cpu.weights import Matrix, WeightPacker
-from tokenmill.model_core.backends.protocol import PAGE_SIZE, Slots
+from tokenmill.model_core.backends.protocol import Slots
 from tokenmill.model_core.config import TransformerConfig
 from tokenmill.model_core.rope import rope_tables
-
-# Weights in one item of work: enough to hide the claim, little enough that the last item keeps nobody waiting.
-_ITEM_BYTES = 32 << 10
-_ROWS_PER_ITEM = 8
 
 
 class Program:
@@ -26,14 +21,15 @@ class Program:
     ) -> None:
         self._config, self._weights, self._buffers, self._slots = config, weights, buffers, slots
         self._calls: list[Call] = []
-        self._operations: list[tuple[int, ...]] = []
+        self._operations: list[dict[str, int]] = []
         self._extent = ROWS
         self.weight_bytes = 0  # read in every step
         angles = rope_tables(config.rope, config.head_dim, config.context) if config.positions == "rope" else None
         self._cos, self._sin = (weights.vector(table) for table in angles or np.empty((2, 0, 0)))
         self._forward()
         self._sample(token_count)
-        self.operations = np.array(self._operations, OPERATION)
+        names = OPERATION.names or ()
+        self.operations = np.array([tuple(each.get(name, 0) for name in names) for each in self._operations], OPERATION)
 
     def _forward(self) -> None:
         config, weights, b = self._config, self._weights, self._buffers
@@ -63,21 +59,22 @@ class Program:
                 gain = self._weights.tensor(f"{norm}.weight")
                 gain *= matrix.column_scale
                 bias *= matrix.column_scale[: len(bias)]
-            eps = float(config.norm_eps)
+            eps, inputs = float(config.norm_eps), inputs._replace(rows=b.counts[self._extent :])
             step = rows.Preparation(source, matrix.depth, config.width, kind, eps, gain, bias, inputs, b.rotated)
-            self._add(rows.prepare, step, row_cost=matrix.depth // 4)
+            self._add(rows.prepare, step, joining_rows=rows.FEW_ROWS, row_cost=matrix.depth // 4)
         else:
             inputs = inputs._replace(values=source)
-        # An even number, so that a gate stays with the panel that it multiplies.
-        panels = 2 * max(_ITEM_BYTES // (2 * PANEL * matrix.depth * matrix.values.itemsize), 1)
+        columns = matrix.panels // 2 if finish == matmul.GATE else matrix.panels
         activation = ACTIVATIONS.index(config.activation)
-        product = matmul.Product(matrix, inputs, out, out.shape[1], finish, activation, panels, b.sums)
+        product = matmul.Product(matrix, inputs, out, out.shape[1], finish, activation, b.sums)
         self.weight_bytes += matrix.values.nbytes
         self._add(
             matmul.multiply_int8 if b.is_int8 else matmul.multiply_floats,
             product,
             block=matmul.BLOCK_ROWS,
-            columns=-(-matrix.panels // panels),
+            columns=columns,
+            weights=matrix.values.ctypes.data,
+            column_bytes=matrix.values.nbytes // columns,
             fixed_cost=matrix.values.nbytes // self._bytes_per_nanosecond,
             row_cost=matrix.values.size // (300 if b.is_int8 else 80),
         )
@@ -90,13 +87,14 @@ class Program:
         config, b, size = self._config, self._buffers, self._config.head_dim
         heads = attention.Heads(
             rows=b.rows,
+            stretches=b.stretches,
             kv_heads=config.kv_heads,
             group=config.heads // config.kv_heads,
             head_dim=size,
             queries=b.queries,
             most_rows=len(b.rows),
             head_stride=b.queries.shape[-1],
-            cache=b.cache.reshape(-1)[layer * config.kv_heads * 2 * size * PAGE_SIZE :],
+            cache=b.cache.reshape(-1)[layer * config.kv_heads * attention.head_size(size) :],
             page_stride=b.cache.shape[1],
             page_table=self._slots.pages,
             pages_per_slot=self._slots.pages.shape[1],
@@ -111,18 +109,24 @@ class Program:
             cos=self._cos,
             sin=self._sin,
             angle_stride=self._cos.shape[1],
-            scratch=b.key,
-            converted=b.converted,
+            keys=b.keys,
         )
-        self._add(attention.store_heads, projection, row_cost=3 * config.kv_heads * size)
+        self._extent = STRETCHES
+        self._add(
+            attention.store_heads,
+            projection,
+            columns=config.kv_heads,
+            joining_rows=1,
+            row_cost=3 * config.kv_heads * size,
+        )
         # Once the last keys and values are stored, only rows that need logits are of any further use.
         last = layer == config.layers - 1
         self._extent = OUTPUT_STRETCHES if last else STRETCHES
         window = config.window(layer) or config.context
         reading = attention.Attention(
-            heads, b.stretches, window, b.weights, b.score_stride, b.mixed, b.attended, b.attended.shape[1]
+            heads, window, b.weights, b.score_stride, b.mixed, b.attended, b.attended.shape[1]
         )
-        self._add(attention.attend, reading, block=1, columns=config.kv_heads, context_cost=config.heads * size * 3)
+        self._add(attention.attend, reading, columns=config.kv_heads, context_cost=config.heads * size * 3)
         self._extent = OUTPUT_ROWS if last else ROWS
 
     def _sample(self, token_count: int) -> None:
@@ -145,32 +149,13 @@ class Program:
             candidates=b.top_tokens,
             counts=b.token_counts,
         )
-        self._add(sample, sampler, block=1, row_cost=1000 + self._config.vocab_size // 8)
+        self._add(sample, sampler, row_cost=1000 + self._config.vocab_size // 8)
 
-    def _add(
-        self,
-        kernel: Function,
-        arguments: tuple[object, ...],
-        block: int = _ROWS_PER_ITEM,
-        columns: int = 1,
-        fixed_cost: int = 0,
-        row_cost: int = 0,
-        context_cost: int = 0,
-    ) -> None:
+    def _add(self, kernel: Function, arguments: tuple[object, ...], **fields: int) -> None:
+        """`fields` are OPERATION's."""
         call = Call(kernel, arguments)
         self._calls.append(call)
         # Splitting by rows has every thread read every weight, which is only cheap from the cache.
         least_rows = 3 if self._buffers.fits_in_cache else matmul.BLOCK_ROWS // 2
-        self._operations.append(
-            (
-                call.function,
-                call.arguments,
-                self._extent,
-                block,
-                least_rows,
-                columns,
-                fixed_cost,
-                row_cost,
-                context_cost,
-            )
-        )
+        usual = {"extent": self._extent, "least_rows": least_rows, "columns": 1}
+        self._operations.append({"function": call.function, "arguments": call.arguments} | usual | fields)

@@ -16,6 +16,8 @@ from tokenmill.model_core.quantization import BLOCK
 # One position of one sequence in a step.
 ROW = np.dtype([("slot", np.int32), ("position", np.int32), ("token", np.int32), ("samples", np.int32)])
 NO_NORM, RMS_NORM, LAYER_NORM = range(3)
+FEW_ROWS = 4
+ROWS_BETWEEN_COPIES = 64  # so that even their scales share no cache lines
 _TINY = np.float32(1e-30)
 
 
@@ -34,7 +36,7 @@ def _add_position(a: Embedding, row: int) -> None:
             store(out + at, load(out + at, BLOCK) + load(position + at, BLOCK))
 
 
-def embed_floats(arguments: Arguments, first: int, count: int, column: int, thread: int) -> None:
+def embed_floats(arguments: Arguments, first: int, count: int, column: int, end: int, thread: int) -> None:
     a = arguments[0]
     for row in range(first, first + count):
         token, depth = a.rows[row].token, a.table.depth
@@ -44,7 +46,7 @@ def embed_floats(arguments: Arguments, first: int, count: int, column: int, thre
         _add_position(a, row)
 
 
-def embed_int8(arguments: Arguments, first: int, count: int, column: int, thread: int) -> None:
+def embed_int8(arguments: Arguments, first: int, count: int, column: int, end: int, thread: int) -> None:
     a = arguments[0]
     for row in range(first, first + count):
         token, depth = a.rows[row].token, a.table.depth
@@ -64,6 +66,13 @@ class Activations(NamedTuple):
     values: Span
     scales: Span
     corrections: Span  # cancel WEIGHT_OFFSET
+    rows: Span  # starts with how many the step has; empty if the values need no preparing
+
+
+@inlined
+def place_of(inputs: Activations, first: int, thread: int) -> int:
+    """Each thread prepares its own copy of a few rows."""
+    return thread * ROWS_BETWEEN_COPIES if length(inputs.rows) and inputs.rows[0] <= FEW_ROWS else first
 
 
 class Preparation(NamedTuple):
@@ -92,11 +101,12 @@ def norm_terms(source: Span, width: int, centred: bool, eps: float) -> tuple[np.
     return mean, np.float32(1) / np.sqrt(total(sums) / np.float32(width) + np.float32(eps))
 
 
-def prepare(arguments: Arguments, first: int, count: int, column: int, thread: int) -> None:
+def prepare(arguments: Arguments, first: int, count: int, column: int, end: int, thread: int) -> None:
     a = arguments[0]
     quantizes, rotated = element_bytes(a.out.values) == 1, own_scratch(a.scratch, thread)
-    for row in range(first, first + count):
-        source, mean, factor = a.source + row * a.depth, np.float32(0), np.float32(1)
+    place = place_of(a.out, first, thread)
+    for row in range(place, place + count):
+        source, mean, factor = a.source + (first + row - place) * a.depth, np.float32(0), np.float32(1)
         if a.norm != NO_NORM:
             mean, factor = norm_terms(source, a.width, a.norm == LAYER_NORM, a.eps)
         for at in range(0, a.depth, BLOCK):

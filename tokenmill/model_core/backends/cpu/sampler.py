@@ -153,7 +153,7 @@ def _list_likeliest(
         values[best] = -np.inf
 
 
-def sample(arguments: Arguments, first: int, count: int, column: int, thread: int) -> None:
+def sample(arguments: Arguments, first: int, count: int, column: int, end: int, thread: int) -> None:
     a = arguments[0]
     size = whole_blocks(a.vocab_size)
     raw, values = own_scratch(a.raw, thread), own_scratch(a.values, thread)

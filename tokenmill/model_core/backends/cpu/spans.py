@@ -59,8 +59,12 @@ def element_bytes(e: Emitter, span: Value) -> Any:
 
 
 @primitive(types.none)
-def prefetch(e: Emitter, span: Value, byte_offset: Value) -> None:
-    """A hint, so it may point anywhere."""
+def prefetch(e: Emitter, place: Value, byte_offset: Value) -> None:
+    """Past a span or an address. A hint, so it may point anywhere."""
     b = e.builder
-    pointer = b.gep(b.bitcast(b.extract_value(span.ir, 0), I8.as_pointer()), [e.cast(byte_offset)])
+    if isinstance(place.type, SpanType):
+        origin = b.bitcast(b.extract_value(place.ir, 0), I8.as_pointer())
+    else:
+        origin = b.inttoptr(e.cast(place), I8.as_pointer())
+    pointer = b.gep(origin, [e.cast(byte_offset)])
     e.call("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))

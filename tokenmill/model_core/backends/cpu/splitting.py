@@ -5,7 +5,7 @@ They are when the cores share a cache and are otherwise idle. In a virtual machi
 
 from collections import defaultdict
 
-from tokenmill.model_core.backends.cpu.team import LEAST_OVERHEAD
+from tokenmill.model_core.backends.cpu.jobs import LEAST_OVERHEAD
 
 # The nanoseconds that a thread is taken to add to an operation.
 _EAGER, _SPARING = LEAST_OVERHEAD, 16 * LEAST_OVERHEAD

@@ -7,9 +7,11 @@ import numpy as np
 from tokenmill.model_core.backends.cpu import drafts
 from tokenmill.model_core.backends.cpu.attention import STRETCH_ROWS
 from tokenmill.model_core.backends.cpu.compiler import Arguments, inlined, subroutine
+from tokenmill.model_core.backends.cpu.jobs import plan_jobs
 from tokenmill.model_core.backends.cpu.spans import Span, length
-from tokenmill.model_core.backends.cpu.system import nanoseconds
-from tokenmill.model_core.backends.cpu.team import run_program
+from tokenmill.model_core.backends.cpu.system import atomic_read, nanoseconds
+from tokenmill.model_core.backends.cpu.team import adopt_jobs, run_step
+from tokenmill.model_core.backends.protocol import PAGE_SIZE
 
 # What `counts` holds. Rows that need logits come first, so the end of the program simply runs on fewer rows.
 ROWS, STRETCHES, OUTPUT_ROWS, OUTPUT_STRETCHES, ATTENDED, STEPS, LOGGED = range(7)
@@ -19,6 +21,7 @@ COUNTS = 7
 class Loop(NamedTuple):
     entries: Span  # this run's, updated to describe each next step
     board: Span
+    jobs: Span
     operations: Span
     counts: Span
     threads: int
@@ -27,6 +30,7 @@ class Loop(NamedTuple):
     settings: Span
     tokens: Span
     tokens_per_slot: int
+    has_news: Span
     chosen: Span
     scores: Span
     log: Span
@@ -37,10 +41,12 @@ class Loop(NamedTuple):
 
 @subroutine
 def _add_rows(a: Loop, slot: int, begin: int, end: int, first_sampled: int) -> None:
+    stretch_end = begin
     for position in range(begin, end):
-        if (position - begin) % STRETCH_ROWS == 0:
+        if position == stretch_end:
+            stretch_end = min(position + STRETCH_ROWS, (position // PAGE_SIZE + 1) * PAGE_SIZE, end)
             stretch = a.stretches[a.counts[STRETCHES]]
-            stretch.first, stretch.count = a.counts[ROWS], min(STRETCH_ROWS, end - position)
+            stretch.first, stretch.count = a.counts[ROWS], stretch_end - position
             a.counts[STRETCHES] += 1
         row = a.rows[a.counts[ROWS]]
         row.slot, row.position, row.samples = slot, position, position >= first_sampled
@@ -111,19 +117,25 @@ def _keep_tokens(a: Loop, entries: int) -> bool:
     return go_on
 
 
-def run_steps(arguments: Arguments, allowed_nanoseconds: int, entries: int, overhead: int, thread: int) -> None:
+def run_steps(arguments: Arguments, allowed_nanoseconds: int, entries: int, overhead: int, _: int, thread: int) -> None:
     a = arguments[0]
     a.counts[STEPS] = a.counts[LOGGED] = 0
-    deadline = 0
+    deadline, planned_for = 0, (0, 0, 0)
     while True:
         began = nanoseconds()
         _lay_out(a, entries)
-        run_program(a.board, a.operations, a.counts, a.counts[ATTENDED], a.threads, overhead)
+        # After the first step every row is an output. An unchanged list stays in each thread's cache.
+        size = a.counts[ROWS], a.counts[STRETCHES], a.counts[ATTENDED] // (PAGE_SIZE * a.counts[ROWS])
+        if size != planned_for:
+            planned = plan_jobs(a.jobs, a.operations, a.counts, a.counts[ATTENDED], a.threads, overhead)
+            adopt_jobs(a.board, a.jobs, planned)
+            planned_for = size
+        run_step(a.board, a.jobs)
         a.counts[STEPS] += 1
         if not _keep_tokens(a, entries) or a.counts[LOGGED] + length(a.rows) > length(a.log):
             break
         # Only the steps after the first delay a token. Another is taken if at least half of it fits.
         now = nanoseconds()
         deadline = deadline or now + allowed_nanoseconds
-        if now + (now - began) // 2 > deadline:
+        if now + (now - began) // 2 > deadline or atomic_read(a.has_news):
             break

@@ -28,6 +28,18 @@ def atomic_add(e: Emitter, span: Value, value: Value) -> Any:
     return e.builder.atomic_rmw("add", address(e, span, I64(0)), e.cast(value), "acq_rel")
 
 
+@primitive(types.boolean)
+def compare_and_swap(e: Emitter, span: Value, expected: Value, value: Value) -> Any:
+    swap = e.builder.cmpxchg(address(e, span, I64(0)), e.cast(expected), e.cast(value), "acq_rel", "acquire")
+    return e.builder.extract_value(swap, 1)
+
+
+@primitive(types.none)
+def order_reads(e: Emitter) -> None:
+    """No read before this happens later than one after it."""
+    e.builder.fence("acquire")
+
+
 @primitive(types.int64)
 def count_bits(e: Emitter, bits: Value) -> Any:
     return e.builder.ctpop(bits.ir)
@@ -70,6 +82,6 @@ def release_lock(e: Emitter, lock: Value) -> None:
 
 @primitive(types.none)
 def call_kernel(e: Emitter, function: Value, *arguments: Value) -> None:
-    """Call the kernel at an address, with the address of its arguments and four integers."""
+    """Call the kernel at an address, with the address of its arguments and five integers."""
     signature = ir.FunctionType(ir.VoidType(), [I64] * len(arguments))
     e.builder.call(e.builder.inttoptr(function.ir, signature.as_pointer()), [e.cast(value) for value in arguments])

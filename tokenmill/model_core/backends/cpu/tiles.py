@@ -99,22 +99,23 @@ def full(e: Emitter, value: Value, rows: Value, lanes: Value) -> Any:
     return build(e, lambda _: row_of(e, value))
 
 
+def _widened(e: Emitter, span: Value, index: Any) -> Any:
+    b, floats, words = e.builder, e.result.vector, ir.VectorType(I32, e.result.lanes)
+    value = b.load(vector_address(e, span, index, ir.VectorType(_STORED[span.type.storage], floats.count)), align=1)
+    if span.type.storage == "bfloat16":
+        return b.bitcast(b.shl(b.zext(value, words), words(16)), floats)
+    return b.fpext(value, floats) if span.type.storage == "float16" else value
+
+
 @primitive(lambda span, lanes: TileType(1, lanes.literal_value))
 def load(e: Emitter, span: Value, lanes: Value) -> Any:
     """Widens 16-bit floats."""
-    b, floats, words = e.builder, e.result.vector, ir.VectorType(I32, e.result.lanes)
-    value = b.load(vector_address(e, span, I64(0), ir.VectorType(_STORED[span.type.storage], floats.count)), align=1)
-    if span.type.storage == "bfloat16":
-        value = b.bitcast(b.shl(b.zext(value, words), words(16)), floats)
-    elif span.type.storage == "float16":
-        value = b.fpext(value, floats)
-    return build(e, lambda _: value)
+    return build(e, lambda _: _widened(e, span, I64(0)))
 
 
 @primitive(lambda span, stride, rows, lanes: TileType(rows.literal_value, lanes.literal_value))
 def load_rows(e: Emitter, span: Value, stride: Value, rows: Value, lanes: Value) -> Any:
-    b = e.builder
-    return build(e, lambda r: b.load(vector_address(e, span, b.mul(e.cast(stride), I64(r)), e.result.vector), align=1))
+    return build(e, lambda r: _widened(e, span, e.builder.mul(e.cast(stride), I64(r))))
 
 
 @primitive(lambda span, stride, rows, lanes: TileType(rows.literal_value, lanes.literal_value, span.storage == "int32"))
@@ -136,6 +137,21 @@ def store(e: Emitter, span: Value, tile: Value, stride: Value | None = None) -> 
         vector = _narrow(e, span, row_of(e, tile, r))
         index = e.builder.mul(e.cast(stride), I64(r)) if stride else I64(0)
         e.builder.store(vector, vector_address(e, span, index, vector.type), align=1)
+
+
+@primitive(types.none)
+def store_columns(e: Emitter, span: Value, tile: Value, stride: Value) -> None:
+    """Lane n of row r goes to `span[n * stride + r]`. The number of rows is a power of two."""
+    rows, lanes = tile.type.rows, tile.type.lanes
+    vectors = [_narrow(e, span, row_of(e, tile, r)) for r in range(rows)]
+    zipped = [lane // 2 + lane % 2 * lanes for lane in range(2 * lanes)]
+    for _ in range(rows.bit_length() - 1):
+        pairs = zip(vectors[: rows // 2], vectors[rows // 2 :], strict=True)
+        vectors = [shuffle(e, x, half, y) for x, y in pairs for half in (zipped[:lanes], zipped[lanes:])]
+    for lane in range(lanes):
+        index, start = divmod(lane * rows, lanes)
+        part = shuffle(e, vectors[index], [*range(start, start + rows)])
+        e.builder.store(part, vector_address(e, span, e.builder.mul(e.cast(stride), I64(lane)), part.type), align=1)
 
 
 @primitive(lambda tile, low, high, other: tile)
