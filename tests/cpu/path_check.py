@@ -9,7 +9,7 @@ import numpy as np
 
 from benchmarks.quality import all_logprobs, divergence
 from tests.cpu.driving import generate, open_runtime
-from tokenmill.model_core.backends.cpu import isa, matmul
+from tokenmill.model_core.backends.cpu import isa, matmul, program
 from tokenmill.model_core.backends.cpu.compiler import Call
 from tokenmill.model_core.backends.cpu.rows import Activations
 from tokenmill.model_core.backends.cpu.team import scratch_for_each_thread
@@ -29,17 +29,32 @@ def check_extreme_products_are_exact():
         assert (out == depth * weight * value).all()
 
 
+def check_shortlist(runtime, prompt, token_count):
+    logits = runtime.backend.buffers.logits[0, :token_count]
+    for size, top_k in ((3, 1), (5, 4), (9, 7)):
+        generate(runtime, prompt[:size], max_tokens=1, logprobs=0)
+        exact = logits.copy()
+        generate(runtime, prompt[:size], max_tokens=1, top_k=top_k)
+        best = np.argsort(exact)[-top_k:]
+        assert (logits[best] == exact[best]).all()
+        assert (logits >= exact).all()
+        assert (logits > exact).mean() > 0.5
+
+
 def check_model(folder, tokens, expected):
     for precision in ("fp32", "int8"):
         with open_runtime(folder, precision=precision) as runtime:
             got = all_logprobs(runtime, tokens)
             assert np.abs(got - expected).max() < 1e-3 if precision == "fp32" else divergence(expected, got) < 0.004
+            if precision == "int8":
+                check_shortlist(runtime, tokens, runtime.tokenizer.token_count)
             decoded = generate(runtime, tokens, seed=0, top_k=9, top_p=0.9, logprobs=2, max_tokens=40)
             (scored,) = runtime.score([tokens + decoded.tokens])
             assert scored["logprob"][-40:].tolist() == np.concatenate(decoded.scores)["logprob"].tolist()
 
 
 if __name__ == "__main__":
+    program._LEAST_HEAD_BYTES = program._LEAST_HEAD_SHARE = 0
     check_extreme_products_are_exact()
     reference = np.load(sys.argv[2])
     check_model(sys.argv[1], reference["tokens"].tolist(), reference["logprobs"])

@@ -10,7 +10,7 @@ from tokenmill.model_core.backends.cpu.functions import exp
 from tokenmill.model_core.backends.cpu.isa import FLOAT_TILE_ROWS, PANEL
 from tokenmill.model_core.backends.cpu.matmul import add_products
 from tokenmill.model_core.backends.cpu.rows import norm_terms
-from tokenmill.model_core.backends.cpu.spans import Span, element_bytes, length, prefetch
+from tokenmill.model_core.backends.cpu.spans import CACHE_LINE, Span, element_bytes, length, prefetch
 from tokenmill.model_core.backends.cpu.team import own_scratch
 from tokenmill.model_core.backends.cpu.tiles import (
     Tile,
@@ -209,7 +209,7 @@ def _add_apart(
     ahead, byte, step = hint
     for at in range(depth):
         for row in range(rows):
-            for line in range(0, PANEL * element_bytes(w), 64):
+            for line in range(0, PANEL * element_bytes(w), CACHE_LINE):
                 prefetch(ahead, byte + at * step + row * apart * element_bytes(w) + line)
         sums = fma(column(x + at, x_stride, rows, PANEL), load_rows(w + at * w_stride, apart, rows, PANEL), sums)
     return sums

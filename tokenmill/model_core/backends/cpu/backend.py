@@ -43,12 +43,13 @@ class CpuBackend:
 
         self.buffers = buffers = Buffers(config, self.precision == "int8", self.step_tokens, options)
         self.page_count, self.page_bytes = len(buffers.cache), buffers.cache[0].nbytes
-        usual_idle = min(_IDLE_BYTES // self.page_bytes, _IDLE_CONTEXTS * self.slots.pages.shape[1])
-        self.idle_pages = usual_idle if options.kv_bytes is None else self.page_count
         self.busy_step_tokens = max(_BUSY_STEP_WORK // (buffers.parameters * (1 if buffers.is_int8 else 3)), 32)
         weights = WeightPacker(checkpoint, self.precision)
         self._program = Program(config, weights, buffers, self.slots, min(token_count, config.vocab_size))
         self.weight_bytes = self._program.weight_bytes
+        idle_bytes = _IDLE_BYTES - self._program.extra_bytes
+        usual_idle = min(idle_bytes // self.page_bytes, _IDLE_CONTEXTS * self.slots.pages.shape[1])
+        self.idle_pages = usual_idle if options.kv_bytes is None else self.page_count
 
         self._loop = steps.Loop(
             entries=np.zeros(options.max_running, ENTRY),
@@ -68,6 +69,7 @@ class CpuBackend:
             log=np.zeros(4 * self.step_tokens, SCORE),
             guessers=np.zeros(options.max_running if options.speculate else 0, GUESSER),
             drafted=np.zeros(options.max_running, np.int64),
+            savings=self._program.savings,
             # While weights stream from memory, the arithmetic of a few more rows is nearly free.
             row_share=0.6 if buffers.fits_in_cache else 0.1,
         )

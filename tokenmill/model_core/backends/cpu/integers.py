@@ -49,12 +49,17 @@ _INSTRUCTIONS: dict[str, tuple[int, Callable[..., Any]]] = {
 }
 
 
-@primitive(lambda sums, inputs, stride, weights: sums)
-def add_dot4(e: Emitter, sums: Value, inputs: Value, stride: Value, weights: Value) -> Any:
-    """Lane n of row r gains the exact dot product of `inputs[r * stride :][:4]` and `weights[4 * n :][:4]`."""
+@primitive(lambda sums, *_: sums)
+def add_dot4(
+    e: Emitter, sums: Value, inputs: Value, stride: Value, weights: Value, low_bit: Value | None = None
+) -> Any:
+    """Lane n of row r gains the exact dot product of `inputs[r * stride :][:4]` and `weights[4 * n :][:4]`.
+    With a constant `low_bit`, a weight is the four bits of its byte from there up."""
     b, (native, instruction) = e.builder, _INSTRUCTIONS[PATH]
     as_bytes, starts = ir.VectorType(I8, 4 * native), range(0, sums.type.lanes, native)
     loaded = [b.load(vector_address(e, weights, I64(4 * start), as_bytes), align=1) for start in starts]
+    if low_bit:
+        loaded = [b.and_(b.lshr(part, as_bytes(low_bit.type.literal_value)), as_bytes(15)) for part in loaded]
 
     def row(r: int) -> Any:
         four = b.load(b.bitcast(address(e, inputs, b.mul(e.cast(stride), I64(r)), 4), I32.as_pointer()), align=1)
@@ -69,6 +74,11 @@ def add_dot4(e: Emitter, sums: Value, inputs: Value, stride: Value, weights: Val
         return parts[0]
 
     return build(e, row)
+
+
+@primitive(lambda rows, lanes: TileType(rows.literal_value, lanes.literal_value, True))
+def zeros(e: Emitter, rows: Value, lanes: Value) -> Any:
+    return build(e, lambda _: e.result.vector(0))
 
 
 @primitive(lambda tile: TileType(tile.rows, tile.lanes))

@@ -9,7 +9,7 @@ from tokenmill.model_core.backends.cpu.functions import activate
 from tokenmill.model_core.backends.cpu.integers import add_dot4, as_floats
 from tokenmill.model_core.backends.cpu.isa import FLOAT_TILE_ROWS, INT8_TILE_ROWS, PANEL
 from tokenmill.model_core.backends.cpu.rows import Activations, place_of
-from tokenmill.model_core.backends.cpu.spans import Span, element_bytes, prefetch
+from tokenmill.model_core.backends.cpu.spans import CACHE_LINE, Span, element_bytes, prefetch
 from tokenmill.model_core.backends.cpu.team import own_scratch
 from tokenmill.model_core.backends.cpu.tiles import Tile, column, fma, full, load, store
 from tokenmill.model_core.backends.cpu.weights import Matrix
@@ -19,8 +19,7 @@ BLOCK_ROWS = 96
 SUMS_PER_THREAD = BLOCK_ROWS * PANEL
 # What becomes of a result. Under GATE, even panels are activated and the odd panel after each multiplies it.
 STORE, ADD, ACTIVATE, GATE = range(4)
-_LINE = 64
-_STREAM_AHEAD = 4096
+STREAM_AHEAD = 4096
 
 
 class Product(NamedTuple):
@@ -39,8 +38,8 @@ def add_products(rows: int, sums: Tile, x: Span, x_stride: int, w: Span, w_strid
     ahead, byte, step = hint
     for at in range(depth):
         prefetch(ahead, byte + at * step)
-        if PANEL * element_bytes(w) > _LINE:
-            prefetch(ahead, byte + at * step + _LINE)
+        if PANEL * element_bytes(w) > CACHE_LINE:
+            prefetch(ahead, byte + at * step + CACHE_LINE)
         sums = fma(column(x + at, x_stride, rows, PANEL), load(w + at * w_stride, PANEL), sums)
     return sums
 
@@ -50,7 +49,7 @@ def _next_share(first: int, rows: int, count: int, steps: int, step_bytes: int) 
     """The first byte to prefetch and the bytes per step. Each tile of rows fetches its share of the next panel,
     so that memory keeps streaming while the later tiles work from the cache."""
     if rows == count:
-        return _STREAM_AHEAD, step_bytes
+        return STREAM_AHEAD, step_bytes
     return steps * step_bytes * (count + first) // count, (step_bytes * rows + count - 1) // count
 
 
@@ -74,8 +73,8 @@ def _int8_tile(rows: int, first: int, arguments: Any) -> None:
         integers = column(inputs.corrections + index, blocks, rows, PANEL)
         for at in range(BLOCK // 4):
             prefetch(weights, byte)
-            if PANEL * 4 > _LINE:
-                prefetch(weights, byte + _LINE)
+            if PANEL * 4 > CACHE_LINE:
+                prefetch(weights, byte + CACHE_LINE)
             byte += step
             integers = add_dot4(integers, x + at * 4, depth, w + at * 4 * PANEL)
         tile = fma(as_floats(integers), column(inputs.scales + index, blocks, rows, PANEL), tile)

@@ -2,17 +2,30 @@
 
 import numpy as np
 
-from tokenmill.model_core.backends.cpu import attention, matmul, rows
+from tokenmill.model_core.backends.cpu import attention, matmul, rows, shortlist
 from tokenmill.model_core.backends.cpu.buffers import Buffers
 from tokenmill.model_core.backends.cpu.compiler import Call, Function
 from tokenmill.model_core.backends.cpu.functions import ACTIVATIONS
+from tokenmill.model_core.backends.cpu.isa import PANEL
 from tokenmill.model_core.backends.cpu.jobs import OPERATION
 from tokenmill.model_core.backends.cpu.sampler import Sampler, sample
-from tokenmill.model_core.backends.cpu.steps import OUTPUT_ROWS, OUTPUT_STRETCHES, ROWS, STRETCHES
+from tokenmill.model_core.backends.cpu.steps import (
+    HEAD_ROWS,
+    OUTPUT_ROWS,
+    OUTPUT_STRETCHES,
+    ROWS,
+    SHORTLIST_ROWS,
+    STRETCHES,
+)
 from tokenmill.model_core.backends.cpu.weights import Matrix, WeightPacker
 from tokenmill.model_core.backends.protocol import Slots
 from tokenmill.model_core.config import TransformerConfig
+from tokenmill.model_core.quantization import BLOCK
 from tokenmill.model_core.rope import rope_tables
+
+# A shortlist pays where the head is this share of the weights, and its copies must leave room for the prefix cache.
+_LEAST_HEAD_SHARE = 1 / 6
+_LEAST_HEAD_BYTES, _MOST_HEAD_BYTES = 2 << 20, 64 << 20
 
 
 class Program:
@@ -26,12 +39,14 @@ class Program:
         self.weight_bytes = 0  # read in every step
         angles = rope_tables(config.rope, config.head_dim, config.context) if config.positions == "rope" else None
         self._cos, self._sin = (weights.vector(table) for table in angles or np.empty((2, 0, 0)))
-        self._forward()
+        self.savings, self.extra_bytes = np.zeros(0), 0
+        self._head(self._forward(), token_count)
         self._sample(token_count)
         names = OPERATION.names or ()
         self.operations = np.array([tuple(each.get(name, 0) for name in names) for each in self._operations], OPERATION)
 
-    def _forward(self) -> None:
+    def _forward(self) -> Matrix:
+        """Returns the head."""
         config, weights, b = self._config, self._weights, self._buffers
         table = weights.matrix("model.embed_tokens")
         embedding = rows.Embedding(table, weights.tensor("model.embed_positions.weight"), b.rows, b.residual)
@@ -47,23 +62,54 @@ class Program:
             finish = matmul.GATE if config.gated else matmul.ACTIVATE
             self._linear(up, b.residual, b.hidden, finish, norm=f"{layer}.post_attention_layernorm")
             self._linear(weights.matrix(f"{layer}.mlp.down_proj"), b.hidden, b.residual, matmul.ADD)
-        head = table if config.tied else weights.matrix("lm_head")
+        return table if config.tied else weights.matrix("lm_head")
+
+    def _head(self, head: Matrix, token_count: int) -> None:
+        b, size, self._extent = self._buffers, head.values.nbytes, HEAD_ROWS
         self._linear(head, b.residual, b.logits, matmul.STORE, norm="model.norm")
+        if b.is_int8 and max(_LEAST_HEAD_BYTES, _LEAST_HEAD_SHARE * self.weight_bytes) <= size <= _MOST_HEAD_BYTES:
+            self._extent = SHORTLIST_ROWS
+            self._shortlist(head, token_count)
+        self._extent = OUTPUT_ROWS
+
+    def _shortlist(self, head: Matrix, token_count: int) -> None:
+        b, size, copies = self._buffers, head.panels * PANEL, shortlist.copy_head(head, token_count)
+        self.savings, self.extra_bytes = np.zeros(shortlist.MOST_ROWS), copies.levels.nbytes + copies.by_token.nbytes
+        for kernel, columns, costs in (
+            (shortlist.write_ceilings, size // BLOCK, self._streaming(copies.levels, size // BLOCK)),
+            (shortlist.compute_shortlist, shortlist.MOST_ROWS, {"row_cost": size // 2}),
+        ):
+            work = shortlist.Shortlist(
+                head=copies,
+                inputs=self._prepare(head, b.residual, "model.norm"),
+                rows=b.rows,
+                settings=self._slots.settings,
+                logits=b.logits,
+                stride=b.logits.shape[1],
+                size=size,
+                values=b.top_values,
+                tokens=b.top_tokens,
+                savings=self.savings,
+            )
+            self._add(kernel, work, block=shortlist.MOST_ROWS, columns=columns, **costs)
+
+    def _prepare(self, matrix: Matrix, source: np.ndarray, norm: str) -> rows.Activations:
+        config, b, inputs = self._config, self._buffers, self._buffers.inputs[matrix.depth]
+        if not (norm or b.is_int8):
+            return inputs._replace(values=source)
+        kind, gain, bias = rows.NO_NORM, matrix.column_scale, self._weights.tensor(f"{norm}.bias")
+        if norm:
+            kind = rows.RMS_NORM if config.norm == "rms" else rows.LAYER_NORM
+            gain = self._weights.tensor(f"{norm}.weight")
+            gain *= matrix.column_scale
+            bias *= matrix.column_scale[: len(bias)]
+        eps, inputs = float(config.norm_eps), inputs._replace(rows=b.counts[self._extent :])
+        step = rows.Preparation(source, matrix.depth, config.width, kind, eps, gain, bias, inputs, b.rotated)
+        self._add(rows.prepare, step, joining_rows=rows.FEW_ROWS, row_cost=matrix.depth // 4)
+        return inputs
 
     def _linear(self, matrix: Matrix, source: np.ndarray, out: np.ndarray, finish: int, norm: str = "") -> None:
-        config, b, inputs = self._config, self._buffers, self._buffers.inputs[matrix.depth]
-        if norm or b.is_int8:
-            kind, gain, bias = rows.NO_NORM, matrix.column_scale, self._weights.tensor(f"{norm}.bias")
-            if norm:
-                kind = rows.RMS_NORM if config.norm == "rms" else rows.LAYER_NORM
-                gain = self._weights.tensor(f"{norm}.weight")
-                gain *= matrix.column_scale
-                bias *= matrix.column_scale[: len(bias)]
-            eps, inputs = float(config.norm_eps), inputs._replace(rows=b.counts[self._extent :])
-            step = rows.Preparation(source, matrix.depth, config.width, kind, eps, gain, bias, inputs, b.rotated)
-            self._add(rows.prepare, step, joining_rows=rows.FEW_ROWS, row_cost=matrix.depth // 4)
-        else:
-            inputs = inputs._replace(values=source)
+        config, b, inputs = self._config, self._buffers, self._prepare(matrix, source, norm)
         columns = matrix.panels // 2 if finish == matmul.GATE else matrix.panels
         activation = ACTIVATIONS.index(config.activation)
         product = matmul.Product(matrix, inputs, out, out.shape[1], finish, activation, b.sums)
@@ -73,15 +119,13 @@ class Program:
             product,
             block=matmul.BLOCK_ROWS,
             columns=columns,
-            weights=matrix.values.ctypes.data,
-            column_bytes=matrix.values.nbytes // columns,
-            fixed_cost=matrix.values.nbytes // self._bytes_per_nanosecond,
             row_cost=matrix.values.size // (300 if b.is_int8 else 80),
+            **self._streaming(matrix.values, columns),
         )
 
-    @property
-    def _bytes_per_nanosecond(self) -> int:
-        return 80 if self._buffers.fits_in_cache else 20
+    def _streaming(self, weights: np.ndarray, columns: int) -> dict[str, int]:
+        nanoseconds = weights.nbytes // (80 if self._buffers.fits_in_cache else 20)
+        return {"weights": weights.ctypes.data, "column_bytes": weights.nbytes // columns, "fixed_cost": nanoseconds}
 
     def _attention(self, layer: int) -> None:
         config, b, size = self._config, self._buffers, self._config.head_dim

@@ -37,7 +37,7 @@ def _float_ranked(rank: int) -> np.float32:
 
 
 @subroutine
-def _threshold(values: Span, size: int, count: int) -> np.float32:
+def threshold(values: Span, size: int, count: int) -> np.float32:
     """A finite value that the `count` largest reach, and no others but their ties."""
     low, high = -_LARGEST_FLOAT_BITS, _LARGEST_FLOAT_BITS
     while low < high:
@@ -49,6 +49,19 @@ def _threshold(values: Span, size: int, count: int) -> np.float32:
             return limit
         low, high = (middle, high) if reached > count else (low, middle - 1)
     return _float_ranked(np.int64(low))
+
+
+@inlined
+def tokens_reaching(logits: Span, size: int, limit: np.float32, values: Span, tokens: Span) -> int:
+    found = 0
+    for at in range(0, size, BLOCK):
+        bits = lanes_at_least(load(logits + at, BLOCK), limit)
+        while bits:
+            token = at + lowest_bit(bits)
+            values[found], tokens[found] = logits[token], token
+            found += 1
+            bits &= bits - np.uint64(1)
+    return found
 
 
 @subroutine
@@ -63,19 +76,12 @@ def select_top(logits: Span, size: int, count: int, values: Span, tokens: Span) 
         for start in range(groups, size, groups):
             for at in range(0, min(groups, size - start), BLOCK):
                 store(values + at, maximum(load(logits + (start + at), BLOCK), load(values + at, BLOCK)))
-    limit = _threshold(values if narrowed else logits, groups if narrowed else size, count)
-    found = 0
-    for at in range(0, size, BLOCK):
-        bits = lanes_at_least(load(logits + at, BLOCK), limit)
-        while bits:
-            token = at + lowest_bit(bits)
-            values[found], tokens[found] = logits[token], token
-            found += 1
-            bits &= bits - np.uint64(1)
+    limit = threshold(values if narrowed else logits, groups if narrowed else size, count)
+    found = tokens_reaching(logits, size, limit, values, tokens)
     store(values + found, full(-np.inf, 1, BLOCK))
     if found <= count or not narrowed:
         return found
-    limit, kept = _threshold(values, whole_blocks(np.int64(found)), count), 0
+    limit, kept = threshold(values, whole_blocks(np.int64(found)), count), 0
     for index in range(found):
         value = values[index]
         values[kept], tokens[kept] = value, tokens[index]

@@ -14,6 +14,7 @@ from tokenmill.model_core.backends.cpu.isa import config
 from tokenmill.model_core.backends.cpu.primitives import I8, I32, I64, Emitter, SpanType, Value, primitive
 
 Span = Any  # a numpy array in Python, a SpanType in a kernel
+CACHE_LINE = 64
 
 
 def address(e: Emitter, span: Value, index: Any, count: Any = 1) -> Any:

@@ -8,14 +8,15 @@ from tokenmill.model_core.backends.cpu import drafts
 from tokenmill.model_core.backends.cpu.attention import STRETCH_ROWS
 from tokenmill.model_core.backends.cpu.compiler import Arguments, inlined, subroutine
 from tokenmill.model_core.backends.cpu.jobs import plan_jobs
+from tokenmill.model_core.backends.cpu.shortlist import is_worthwhile, tokens_wanted
 from tokenmill.model_core.backends.cpu.spans import Span, length
 from tokenmill.model_core.backends.cpu.system import atomic_read, nanoseconds
 from tokenmill.model_core.backends.cpu.team import adopt_jobs, run_step
 from tokenmill.model_core.backends.protocol import PAGE_SIZE
 
 # What `counts` holds. Rows that need logits come first, so the end of the program simply runs on fewer rows.
-ROWS, STRETCHES, OUTPUT_ROWS, OUTPUT_STRETCHES, ATTENDED, STEPS, LOGGED = range(7)
-COUNTS = 7
+ROWS, STRETCHES, OUTPUT_ROWS, OUTPUT_STRETCHES, HEAD_ROWS, SHORTLIST_ROWS, ATTENDED, STEPS, LOGGED = range(9)
+COUNTS = 9
 
 
 class Loop(NamedTuple):
@@ -36,6 +37,7 @@ class Loop(NamedTuple):
     log: Span
     guessers: Span  # for each slot; empty without speculation
     drafted: Span  # for each entry
+    savings: Span  # of shortlists; empty without them
     row_share: float  # what one more row adds to the time of a one-row step
 
 
@@ -56,6 +58,14 @@ def _add_rows(a: Loop, slot: int, begin: int, end: int, first_sampled: int) -> N
 
 
 @inlined
+def _can_shortlist(a: Loop) -> bool:
+    suits = 0 < a.counts[OUTPUT_ROWS] <= length(a.savings)
+    for row in range(a.counts[OUTPUT_ROWS] * suits):
+        suits &= tokens_wanted(a.settings[a.rows[row].slot]) > 0
+    return suits and is_worthwhile(a.savings)
+
+
+@inlined
 def _lay_out(a: Loop, entries: int) -> None:
     a.counts[ROWS] = a.counts[STRETCHES] = a.counts[ATTENDED] = busy = 0
     for index in range(entries):
@@ -73,6 +83,8 @@ def _lay_out(a: Loop, entries: int) -> None:
         a.drafted[index] = drafted
         _add_rows(a, entry.slot, end - entry.outputs, end + drafted, end - (entry.budget > 0))
     a.counts[OUTPUT_ROWS], a.counts[OUTPUT_STRETCHES] = a.counts[ROWS], a.counts[STRETCHES]
+    a.counts[SHORTLIST_ROWS] = a.counts[ROWS] * _can_shortlist(a)
+    a.counts[HEAD_ROWS] = a.counts[ROWS] - a.counts[SHORTLIST_ROWS]
     for index in range(entries):
         entry = a.entries[index]
         end = entry.start + entry.count - entry.outputs
@@ -120,12 +132,17 @@ def _keep_tokens(a: Loop, entries: int) -> bool:
 def run_steps(arguments: Arguments, allowed_nanoseconds: int, entries: int, overhead: int, _: int, thread: int) -> None:
     a = arguments[0]
     a.counts[STEPS] = a.counts[LOGGED] = 0
-    deadline, planned_for = 0, (0, 0, 0)
+    deadline, planned_for = 0, (0, 0, 0, 0)
     while True:
         began = nanoseconds()
         _lay_out(a, entries)
         # After the first step every row is an output. An unchanged list stays in each thread's cache.
-        size = a.counts[ROWS], a.counts[STRETCHES], a.counts[ATTENDED] // (PAGE_SIZE * a.counts[ROWS])
+        size = (
+            a.counts[ROWS],
+            a.counts[STRETCHES],
+            a.counts[HEAD_ROWS],
+            a.counts[ATTENDED] // (PAGE_SIZE * a.counts[ROWS]),
+        )
         if size != planned_for:
             planned = plan_jobs(a.jobs, a.operations, a.counts, a.counts[ATTENDED], a.threads, overhead)
             adopt_jobs(a.board, a.jobs, planned)

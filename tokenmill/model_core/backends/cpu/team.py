@@ -19,7 +19,7 @@ import numpy as np
 from tokenmill.model_core.backends.cpu.compiler import Arguments, Call, inlined, subroutine
 from tokenmill.model_core.backends.cpu.jobs import JOB
 from tokenmill.model_core.backends.cpu.machine import Arena
-from tokenmill.model_core.backends.cpu.spans import Span, length, prefetch
+from tokenmill.model_core.backends.cpu.spans import CACHE_LINE, Span, length, prefetch
 from tokenmill.model_core.backends.cpu.system import (
     acquire_lock,
     atomic_add,
@@ -50,9 +50,8 @@ _PAGE_BYTES = 4096
 _SPIN_NANOSECONDS = 400_000
 _SPINS_PER_YIELD = 128
 _PATIENT_SPINS = 64
-_LINE = 64
 _WARM_BYTES = 64 << 10
-_WARM_BYTES_PER_SPIN = 16 * _LINE
+_WARM_BYTES_PER_SPIN = 16 * CACHE_LINE
 
 
 def scratch_for_each_thread(size: int, dtype: Any = np.float32) -> np.ndarray:
@@ -128,7 +127,7 @@ def _await_units(board: Span, until: int, most_spins: int, weights: int) -> None
     while spins != most_spins and atomic_read(board + _DONE) < until:
         spins += 1
         if weights and spins * _WARM_BYTES_PER_SPIN <= _WARM_BYTES:
-            for at in range(0, _WARM_BYTES_PER_SPIN, _LINE):
+            for at in range(0, _WARM_BYTES_PER_SPIN, CACHE_LINE):
                 prefetch(weights, (spins - 1) * _WARM_BYTES_PER_SPIN + at)
         else:
             _idle(spins)

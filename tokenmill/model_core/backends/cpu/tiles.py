@@ -12,11 +12,11 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from tokenmill.model_core.backends.cpu.primitives import F32, I16, I32, I64, Emitter, TileType, Value, primitive
+from tokenmill.model_core.backends.cpu.primitives import F32, I8, I16, I32, I64, Emitter, TileType, Value, primitive
 from tokenmill.model_core.backends.cpu.spans import address
 
 Tile = Any
-_STORED = {"float32": F32, "float16": ir.HalfType(), "bfloat16": I16, "int32": I32}
+_STORED = {"float32": F32, "float16": ir.HalfType(), "bfloat16": I16, "int8": I8}
 
 
 def spread(e: Emitter, scalar: Any, lanes: int) -> Any:
@@ -104,12 +104,14 @@ def _widened(e: Emitter, span: Value, index: Any) -> Any:
     value = b.load(vector_address(e, span, index, ir.VectorType(_STORED[span.type.storage], floats.count)), align=1)
     if span.type.storage == "bfloat16":
         return b.bitcast(b.shl(b.zext(value, words), words(16)), floats)
+    if span.type.storage == "int8":
+        return b.sitofp(value, floats)
     return b.fpext(value, floats) if span.type.storage == "float16" else value
 
 
 @primitive(lambda span, lanes: TileType(1, lanes.literal_value))
 def load(e: Emitter, span: Value, lanes: Value) -> Any:
-    """Widens 16-bit floats."""
+    """Widens 16-bit floats and int8."""
     return build(e, lambda _: _widened(e, span, I64(0)))
 
 
