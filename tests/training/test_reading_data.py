@@ -121,6 +121,15 @@ def test_notes_are_held_out_whole_and_by_size(tmp_path, long_file):
             assert len(texts[name]) / sum(map(len, texts.values())) == pytest.approx(0.1, abs=0.05)
 
 
+def test_a_named_note_may_be_all_an_excerpt_of_a_held_out_one(tmp_path):
+    for number in range(20):
+        (tmp_path / f"{number}.md").write_text(prose(5, seed=number), "utf-8")
+        (tmp_path / f"excerpt{number}.md").write_text(paragraphs(1, seed=number)[0], "utf-8")
+    texts = split_texts(sorted(tmp_path.iterdir()))
+    homes = [sum(paragraphs(1, seed=number)[0] in text for text in texts.values()) for number in range(20)]
+    assert homes == [1] * 20
+
+
 UNRELATED = {
     "budget.csv": b"date,item,amount\n2026-01-01,text books,3.50\n",
     "excel.csv": "Größe;Preis\n1;3 €\n".encode("cp1252"),
@@ -378,6 +387,12 @@ def test_each_recipe_loads_also_as_notepad_saves_it(tmp_path, path):
 )
 def test_a_list_may_be_typed_as_a_shell_leaves_it(assignment, value):
     assert load_recipe(None, parse_overrides([assignment])).settings()[assignment.partition("=")[0]] == value
+
+
+@pytest.mark.parametrize(("name", "switch"), [("lora.alpha", "lora.rank"), ("data.vocab_size", "data.tokenizer")])
+def test_a_key_that_needs_another_is_not_ignored(book, name, switch):
+    with pytest.raises(InputError, match=f"{name} does nothing until {switch}"):
+        prepared([book], QUICK | {"model.base": str(tiny_model()), name: 300})
 
 
 def test_none_reopens_a_key_that_a_recipe_sets():

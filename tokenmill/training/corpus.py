@@ -66,6 +66,9 @@ def open_corpus(folder: Path) -> dict[str, TokenFile]:
 def write_corpus(
     folder: Path, sources: Sequence[Source], splitter: Splitter, encoder: Encoder, packed: bool, trains: bool = True
 ) -> None:
+    for source in sources:
+        if not any(map(splitter.has_text, source.files)):
+            raise InputError(f"{source.name} holds no text")
     dtype = "<i2" if encoder.tokenizer.token_count <= 1 << 15 else "<i4"
     with ExitStack() as stack:
         writers = {}
@@ -81,9 +84,6 @@ def write_corpus(
                         writer.add(source.name, [piece for name, piece in group if name == split])
                 for writer in writers.values():
                     writer.end_file(source.name)
-    read = {span.source for writer in writers.values() for span in writer.spans}
-    if empty := [source.name for source in sources if source.name not in read]:
-        raise InputError(f"{empty[0]} holds no text")
     spans = {split: [asdict(span) for span in writer.spans] for split, writer in writers.items()}
     (folder / _INDEX).write_text(json.dumps({"dtype": dtype, "packed": packed, "spans": spans}))
 

@@ -41,6 +41,7 @@ class Prepared:
 
 def prepare(recipe: Recipe, tokenizer_files: TokenizerFiles | None = None, run: Record | None = None) -> Prepared:
     """A run that is resumed or scored gives its own `tokenizer_files`, and its `run.json`."""
+    recipe.check_switches()
     sources = find_sources(recipe.data.sources, recipe.data)
     digests = file_digests(sources)
     if run:

@@ -13,6 +13,8 @@ from tokenmill.model_core.window_config import Activation
 
 BUILT_IN = Path(__file__).parent / "recipes"
 _PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+# Keys that do nothing while another keeps its default.
+_SWITCHES = {"lora.rank": ("lora.alpha", "lora.rslora", "lora.targets"), "data.tokenizer": ("data.vocab_size",)}
 
 Count = Annotated[int, Field(gt=0, le=1 << 24)]
 Amount = Annotated[float, Field(ge=0)]
@@ -129,6 +131,12 @@ class Recipe(_Section):
     def settings(self, only_set: bool = False) -> dict[str, Any]:
         """As {"section.key": value}."""
         return _flatten(self.model_dump(mode="json", exclude_unset=only_set))
+
+    def check_switches(self) -> None:
+        given = self.settings(only_set=True)
+        for switch, names in _SWITCHES.items():
+            if switch not in given and (idle := given.keys() & names):
+                raise InputError(f"{min(idle)} does nothing until {switch} is set too", switch)
 
     def with_overrides(self, overrides: Overrides) -> Self:
         return self.from_settings({**self.settings(only_set=True), **overrides})

@@ -59,6 +59,10 @@ class Splitter:
     def is_mostly_books(self) -> bool:
         return 2 * _bytes(self._tailed) > _bytes(self._files)
 
+    def has_text(self, path: Path) -> bool:
+        """Even if it is all a copy of held-out text, and so gives no piece."""
+        return any(read_pieces(path, self._data))
+
     def pieces(self, path: Path) -> Iterator[tuple[str, Piece]]:
         for split, piece in self._assigned(path):
             if split == "train" and self._data.split in ("tail", "notes"):
