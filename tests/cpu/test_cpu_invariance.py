@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from tests.cpu.driving import generate, open_runtime, request
-from tests.support import CONTEXT, random_tokens, tiny_model, write_model
+from tests.support import CONTEXT, random_tokens, reference_logprobs, tiny_model, write_model
+from tokenmill.model_core.backends.cpu.steps import SHARED_STRETCHES
 
 MODES = [
     {"temperature": 0},
@@ -84,6 +85,20 @@ def test_two_models_stepping_at_once(case):
         results.append(outcomes(one))
         other.join()
     assert results == [alone, alone]
+
+
+@pytest.mark.parametrize("variant", ["qwen3", "qwen3-window", "gpt2-odd"])
+def test_a_long_context_that_threads_share(tmp_path, variant):
+    context = {"n_positions" if variant.startswith("gpt2") else "max_position_embeddings": 1600}
+    folder = write_model(tmp_path, variant, **context, **({"sliding_window": 1030} if "window" in variant else {}))
+    prompt, asked = random_tokens(1500), {"seed": 1, "logprobs": 0, "max_tokens": 60, "logit_bias": {7: 31, 9: 30}}
+    with open_runtime(folder, threads=3) as runtime:
+        decoded = generate(runtime, prompt, **asked)
+        assert runtime.backend.buffers.counts[SHARED_STRETCHES]
+        (scored,) = runtime.score([tokens := prompt + decoded.tokens])
+    assert scored["logprob"][-60:].tolist() == np.concatenate(decoded.scores)["logprob"].tolist()
+    expected = reference_logprobs(folder, tokens)[np.arange(len(scored)), tokens[1:]]
+    assert np.abs(scored["logprob"] - expected).max() < 1e-3
 
 
 def test_a_decoded_token_scores_as_it_does_in_a_prompt(case):

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from tokenmill.model_core.backends.cpu import attention, matmul, steps
+from tokenmill.model_core.backends.cpu import attention, heads, matmul, steps
 from tokenmill.model_core.backends.cpu.isa import HAS_FLOAT16
 from tokenmill.model_core.backends.cpu.machine import Arena, memory_bytes
 from tokenmill.model_core.backends.cpu.rows import ROW, ROWS_BETWEEN_COPIES, Activations
@@ -28,7 +28,7 @@ class Buffers:
         self.fits_in_cache = self.parameters < _CACHED_PARAMETERS
         self.counts = zeros(steps.COUNTS, np.int64)
         self.rows = zeros(rows, ROW)
-        self.stretches = zeros(rows, attention.STRETCH)
+        self.stretches = zeros(rows, heads.STRETCH)
 
         self.residual = zeros((rows, padded(config.width)))
         self.qkv = zeros((rows, padded((config.heads + 2 * config.kv_heads) * config.head_dim) + _SLACK))
@@ -52,10 +52,12 @@ class Buffers:
         cache_type = np.dtype(np.float16 if is_int8 and HAS_FLOAT16 else np.float32)
         head_stride = -(-config.head_dim // 32) * 32 + 32
         self.queries = zeros((config.kv_heads, rows, config.heads // config.kv_heads, head_stride))
-        self.keys = scratch(attention.STRETCH_ROWS * head_stride)
-        self.score_stride = padded(config.context) + _SLACK
+        self.keys = scratch(heads.STRETCH_ROWS * head_stride)
+        self.score_stride = attention.SEGMENT + _SLACK
         self.weights = scratch(attention.TILE_QUERIES * self.score_stride)
-        self.mixed = scratch(attention.TILE_QUERIES * head_stride)
+        self.own_parts = scratch(2 * attention.TILE_QUERIES * head_stride)
+        parts = -(-config.context // attention.SEGMENT) * attention.SHARED_ROWS * config.heads
+        self.shared_parts = Arena(huge_pages=False).zeros((parts, head_stride))
         self.cache = _kv_pool(config, cache_type, options)
 
         stride = padded(config.vocab_size) + _SLACK
@@ -67,7 +69,7 @@ class Buffers:
 
 
 def _kv_pool(config: TransformerConfig, dtype: np.dtype, options: BackendOptions) -> np.ndarray:
-    page_size = padded(config.layers * config.kv_heads * attention.head_size(config.head_dim)) + 17 * BLOCK
+    page_size = padded(config.layers * config.kv_heads * heads.head_size(config.head_dim)) + 17 * BLOCK
     page_bytes = page_size * dtype.itemsize
     budget = memory_bytes() // 4 if options.kv_bytes is None else options.kv_bytes
     if budget < page_bytes:

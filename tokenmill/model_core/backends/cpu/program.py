@@ -2,21 +2,13 @@
 
 import numpy as np
 
-from tokenmill.model_core.backends.cpu import attention, matmul, rows, shortlist
+from tokenmill.model_core.backends.cpu import attention, heads, matmul, rows, shortlist, steps
 from tokenmill.model_core.backends.cpu.buffers import Buffers
 from tokenmill.model_core.backends.cpu.compiler import Call, Function
 from tokenmill.model_core.backends.cpu.functions import ACTIVATIONS
 from tokenmill.model_core.backends.cpu.isa import PANEL
 from tokenmill.model_core.backends.cpu.jobs import OPERATION
 from tokenmill.model_core.backends.cpu.sampler import Sampler, sample
-from tokenmill.model_core.backends.cpu.steps import (
-    HEAD_ROWS,
-    OUTPUT_ROWS,
-    OUTPUT_STRETCHES,
-    ROWS,
-    SHORTLIST_ROWS,
-    STRETCHES,
-)
 from tokenmill.model_core.backends.cpu.weights import Matrix, WeightPacker
 from tokenmill.model_core.backends.protocol import Slots
 from tokenmill.model_core.config import TransformerConfig
@@ -35,7 +27,7 @@ class Program:
         self._config, self._weights, self._buffers, self._slots = config, weights, buffers, slots
         self._calls: list[Call] = []
         self._operations: list[dict[str, int]] = []
-        self._extent = ROWS
+        self._extent = steps.ROWS
         self.weight_bytes = 0  # read in every step
         angles = rope_tables(config.rope, config.head_dim, config.context) if config.positions == "rope" else None
         self._cos, self._sin = (weights.vector(table) for table in angles or np.empty((2, 0, 0)))
@@ -65,12 +57,12 @@ class Program:
         return table if config.tied else weights.matrix("lm_head")
 
     def _head(self, head: Matrix, token_count: int) -> None:
-        b, size, self._extent = self._buffers, head.values.nbytes, HEAD_ROWS
+        b, size, self._extent = self._buffers, head.values.nbytes, steps.HEAD_ROWS
         self._linear(head, b.residual, b.logits, matmul.STORE, norm="model.norm")
         if b.is_int8 and max(_LEAST_HEAD_BYTES, _LEAST_HEAD_SHARE * self.weight_bytes) <= size <= _MOST_HEAD_BYTES:
-            self._extent = SHORTLIST_ROWS
+            self._extent = steps.SHORTLIST_ROWS
             self._shortlist(head, token_count)
-        self._extent = OUTPUT_ROWS
+        self._extent = steps.OUTPUT_ROWS
 
     def _shortlist(self, head: Matrix, token_count: int) -> None:
         b, size, copies = self._buffers, head.panels * PANEL, shortlist.copy_head(head, token_count)
@@ -129,7 +121,7 @@ class Program:
 
     def _attention(self, layer: int) -> None:
         config, b, size = self._config, self._buffers, self._config.head_dim
-        heads = attention.Heads(
+        layout = heads.Heads(
             rows=b.rows,
             stretches=b.stretches,
             kv_heads=config.kv_heads,
@@ -138,13 +130,13 @@ class Program:
             queries=b.queries,
             most_rows=len(b.rows),
             head_stride=b.queries.shape[-1],
-            cache=b.cache.reshape(-1)[layer * config.kv_heads * attention.head_size(size) :],
+            cache=b.cache.reshape(-1)[layer * config.kv_heads * heads.head_size(size) :],
             page_stride=b.cache.shape[1],
             page_table=self._slots.pages,
             pages_per_slot=self._slots.pages.shape[1],
         )
-        projection = attention.Projection(
-            heads=heads,
+        projection = heads.Projection(
+            heads=layout,
             qkv=b.qkv,
             qkv_stride=b.qkv.shape[1],
             query_gain=self._weights.tensor(f"model.layers.{layer}.self_attn.q_norm.weight", slack=True),
@@ -155,9 +147,9 @@ class Program:
             angle_stride=self._cos.shape[1],
             keys=b.keys,
         )
-        self._extent = STRETCHES
+        self._extent = steps.STRETCHES
         self._add(
-            attention.store_heads,
+            heads.store_heads,
             projection,
             columns=config.kv_heads,
             joining_rows=1,
@@ -165,13 +157,25 @@ class Program:
         )
         # Once the last keys and values are stored, only rows that need logits are of any further use.
         last = layer == config.layers - 1
-        self._extent = OUTPUT_STRETCHES if last else STRETCHES
-        window = config.window(layer) or config.context
-        reading = attention.Attention(
-            heads, window, b.weights, b.score_stride, b.mixed, b.attended, b.attended.shape[1]
-        )
-        self._add(attention.attend, reading, columns=config.kv_heads, context_cost=config.heads * size * 3)
-        self._extent = OUTPUT_ROWS if last else ROWS
+        window, cost = config.window(layer) or config.context, config.heads * size * 3
+        for task, self._extent, columns, context_cost in (
+            (attention.WHOLE, steps.WHOLE_OUTPUT_STRETCHES if last else steps.WHOLE_STRETCHES, config.kv_heads, cost),
+            (attention.READ, steps.SHARED_STRETCHES, config.kv_heads * attention.SHARES, cost),
+            (attention.MERGE, steps.SHARED_STRETCHES, config.kv_heads, cost // 256),
+        ):
+            reading = attention.Attention(
+                heads=layout,
+                window=window,
+                task=task,
+                scores=b.weights,
+                score_stride=b.score_stride,
+                own_parts=b.own_parts,
+                shared_parts=b.shared_parts,
+                out=b.attended,
+                out_stride=b.attended.shape[1],
+            )
+            self._add(attention.attend, reading, columns=columns, context_cost=context_cost)
+        self._extent = steps.OUTPUT_ROWS if last else steps.ROWS
 
     def _sample(self, token_count: int) -> None:
         b, slots = self._buffers, self._slots

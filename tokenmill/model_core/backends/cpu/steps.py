@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tokenmill.model_core.backends.cpu import drafts
-from tokenmill.model_core.backends.cpu.attention import STRETCH_ROWS
+from tokenmill.model_core.backends.cpu.attention import SEGMENT, SHARED_ROWS
 from tokenmill.model_core.backends.cpu.compiler import Arguments, inlined, subroutine
+from tokenmill.model_core.backends.cpu.heads import STRETCH_ROWS
 from tokenmill.model_core.backends.cpu.jobs import plan_jobs
 from tokenmill.model_core.backends.cpu.shortlist import is_worthwhile, tokens_wanted
 from tokenmill.model_core.backends.cpu.spans import Span, length
@@ -15,8 +16,9 @@ from tokenmill.model_core.backends.cpu.team import adopt_jobs, run_step
 from tokenmill.model_core.backends.protocol import PAGE_SIZE
 
 # What `counts` holds. Rows that need logits come first, so the end of the program simply runs on fewer rows.
-ROWS, STRETCHES, OUTPUT_ROWS, OUTPUT_STRETCHES, HEAD_ROWS, SHORTLIST_ROWS, ATTENDED, STEPS, LOGGED = range(9)
-COUNTS = 9
+ROWS, STRETCHES, OUTPUT_ROWS, ATTENDED, STEPS, LOGGED = range(6)
+# Where the program has two ways to do something, the way not taken has a count of 0.
+WHOLE_STRETCHES, WHOLE_OUTPUT_STRETCHES, SHARED_STRETCHES, HEAD_ROWS, SHORTLIST_ROWS = range(6, COUNTS := 11)
 
 
 class Loop(NamedTuple):
@@ -82,13 +84,19 @@ def _lay_out(a: Loop, entries: int) -> None:
             room -= drafted
         a.drafted[index] = drafted
         _add_rows(a, entry.slot, end - entry.outputs, end + drafted, end - (entry.budget > 0))
-    a.counts[OUTPUT_ROWS], a.counts[OUTPUT_STRETCHES] = a.counts[ROWS], a.counts[STRETCHES]
-    a.counts[SHORTLIST_ROWS] = a.counts[ROWS] * _can_shortlist(a)
-    a.counts[HEAD_ROWS] = a.counts[ROWS] - a.counts[SHORTLIST_ROWS]
+    a.counts[OUTPUT_ROWS], output_stretches = a.counts[ROWS], a.counts[STRETCHES]
     for index in range(entries):
         entry = a.entries[index]
         end = entry.start + entry.count - entry.outputs
         _add_rows(a, entry.slot, np.int64(entry.start), end, end)
+    a.counts[SHORTLIST_ROWS] = a.counts[OUTPUT_ROWS] * _can_shortlist(a)
+    a.counts[HEAD_ROWS] = a.counts[OUTPUT_ROWS] - a.counts[SHORTLIST_ROWS]
+    # A few long contexts would leave threads without a KV head to read.
+    shared = a.threads > 1 and a.counts[ROWS] <= SHARED_ROWS and a.counts[ATTENDED] > 2 * SEGMENT * a.counts[ROWS]
+    a.counts[SHARED_STRETCHES], a.counts[WHOLE_STRETCHES] = (
+        (a.counts[STRETCHES], 0) if shared else (0, a.counts[STRETCHES])
+    )
+    a.counts[WHOLE_OUTPUT_STRETCHES] = 0 if shared else output_stretches
 
 
 @inlined
@@ -132,17 +140,13 @@ def _keep_tokens(a: Loop, entries: int) -> bool:
 def run_steps(arguments: Arguments, allowed_nanoseconds: int, entries: int, overhead: int, _: int, thread: int) -> None:
     a = arguments[0]
     a.counts[STEPS] = a.counts[LOGGED] = 0
-    deadline, planned_for = 0, (0, 0, 0, 0)
+    deadline, planned_for = 0, (0, 0, 0, 0, 0)
     while True:
         began = nanoseconds()
         _lay_out(a, entries)
         # After the first step every row is an output. An unchanged list stays in each thread's cache.
-        size = (
-            a.counts[ROWS],
-            a.counts[STRETCHES],
-            a.counts[HEAD_ROWS],
-            a.counts[ATTENDED] // (PAGE_SIZE * a.counts[ROWS]),
-        )
+        pages = a.counts[ATTENDED] // (PAGE_SIZE * a.counts[ROWS])
+        size = a.counts[ROWS], a.counts[WHOLE_STRETCHES], a.counts[SHARED_STRETCHES], a.counts[HEAD_ROWS], pages
         if size != planned_for:
             planned = plan_jobs(a.jobs, a.operations, a.counts, a.counts[ATTENDED], a.threads, overhead)
             adopt_jobs(a.board, a.jobs, planned)
