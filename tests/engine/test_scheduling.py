@@ -178,6 +178,22 @@ def test_a_long_prompt_does_not_stall_a_stream():
     assert all(entries["budget"][0] and entries["count"].sum() <= 21 for entries in harness.backend.runs[1:])
 
 
+def test_an_arrival_asks_the_back_end_to_end_its_run():
+    harness, seen = Harness(), []
+    run, flag = harness.backend.run, harness.backend.slots.has_news
+
+    def interrupted(entries):
+        before = int(flag[0])
+        if not seen:
+            harness.submit([3], max_tokens=1)
+        seen.append((before, int(flag[0])))
+        return run(entries)
+
+    harness.backend.run = interrupted
+    harness.finish(harness.submit([1, 2], max_tokens=20, ignore_eos=True))
+    assert seen[:2] == [(0, 1), (0, 0)]
+
+
 def test_a_full_queue_refuses_and_the_rest_finish():
     harness = Harness(max_waiting=3, slots=2)
     harness.backend.gate.clear()
