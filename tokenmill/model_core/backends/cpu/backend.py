@@ -70,6 +70,7 @@ class CpuBackend:
             guessers=np.zeros(options.max_running if options.speculate else 0, GUESSER),
             drafted=np.zeros(options.max_running, np.int64),
             savings=self._program.savings,
+            vocabulary=config.vocab_size,
             # While weights stream from memory, the arithmetic of a few more rows is nearly free.
             row_share=0.6 if buffers.fits_in_cache else 0.1,
         )

@@ -31,7 +31,7 @@ class Program:
         self.weight_bytes = 0  # read in every step
         angles = rope_tables(config.rope, config.head_dim, config.context) if config.positions == "rope" else None
         self._cos, self._sin = (weights.vector(table) for table in angles or np.empty((2, 0, 0)))
-        self.savings, self.extra_bytes = np.zeros(0), 0
+        self.savings, self.extra_bytes = np.zeros(0, np.int64), 0
         self._head(self._forward(), token_count)
         self._sample(token_count)
         names = OPERATION.names or ()
@@ -66,10 +66,12 @@ class Program:
 
     def _shortlist(self, head: Matrix, token_count: int) -> None:
         b, size, copies = self._buffers, head.panels * PANEL, shortlist.copy_head(head, token_count)
-        self.savings, self.extra_bytes = np.zeros(shortlist.MOST_ROWS), copies.levels.nbytes + copies.by_token.nbytes
+        self.savings, self.extra_bytes = np.zeros(1, np.int64), copies.levels.nbytes + copies.by_token.nbytes
+        bars = np.zeros(shortlist.MOST_ROWS, np.float32)
         for kernel, columns, costs in (
             (shortlist.write_ceilings, size // BLOCK, self._streaming(copies.levels, size // BLOCK)),
-            (shortlist.compute_shortlist, shortlist.MOST_ROWS, {"row_cost": size // 2}),
+            (shortlist.set_bars, shortlist.MOST_ROWS, {"row_cost": size // 4}),
+            (shortlist.compute_shortlist, size // BLOCK, {"row_cost": size // 4}),
         ):
             work = shortlist.Shortlist(
                 head=copies,
@@ -81,6 +83,7 @@ class Program:
                 size=size,
                 values=b.top_values,
                 tokens=b.top_tokens,
+                bars=bars,
                 savings=self.savings,
             )
             self._add(kernel, work, block=shortlist.MOST_ROWS, columns=columns, **costs)

@@ -52,9 +52,9 @@ def threshold(values: Span, size: int, count: int) -> np.float32:
 
 
 @inlined
-def tokens_reaching(logits: Span, size: int, limit: np.float32, values: Span, tokens: Span) -> int:
+def tokens_reaching(logits: Span, begin: int, end: int, limit: np.float32, values: Span, tokens: Span) -> int:
     found = 0
-    for at in range(0, size, BLOCK):
+    for at in range(begin, end, BLOCK):
         bits = lanes_at_least(load(logits + at, BLOCK), limit)
         while bits:
             token = at + lowest_bit(bits)
@@ -77,7 +77,7 @@ def select_top(logits: Span, size: int, count: int, values: Span, tokens: Span) 
             for at in range(0, min(groups, size - start), BLOCK):
                 store(values + at, maximum(load(logits + (start + at), BLOCK), load(values + at, BLOCK)))
     limit = threshold(values if narrowed else logits, groups if narrowed else size, count)
-    found = tokens_reaching(logits, size, limit, values, tokens)
+    found = tokens_reaching(logits, 0, size, limit, values, tokens)
     store(values + found, full(-np.inf, 1, BLOCK))
     if found <= count or not narrowed:
         return found

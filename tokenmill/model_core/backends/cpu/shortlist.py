@@ -20,6 +20,7 @@ from tokenmill.model_core.backends.cpu.matmul import STREAM_AHEAD
 from tokenmill.model_core.backends.cpu.rows import Activations, place_of
 from tokenmill.model_core.backends.cpu.selection import select_top, threshold, tokens_reaching, whole_blocks
 from tokenmill.model_core.backends.cpu.spans import CACHE_LINE, Span, prefetch
+from tokenmill.model_core.backends.cpu.system import atomic_add
 from tokenmill.model_core.backends.cpu.team import own_scratch
 from tokenmill.model_core.backends.cpu.tiles import fma, full, load, store, total
 from tokenmill.model_core.backends.cpu.weights import Matrix
@@ -91,17 +92,15 @@ class Shortlist(NamedTuple):
     size: int  # of the padded vocabulary
     values: Span  # this and the next: scratch space, a stride for each thread
     tokens: Span
-    savings: Span  # for each row: how far its recent shortlists have stayed below their useful size, in vocabularies
+    bars: Span  # for each row: no more than its k-th best logit
+    savings: Span  # one number: by how many tokens the latest shortlists have stayed below their useful size
 
 
 @inlined
-def is_worthwhile(savings: Span) -> bool:
-    """While ceilings rule out too few tokens, they are only tried now and then."""
-    worthwhile = True
-    for row in range(MOST_ROWS):
-        if savings[row] < 0:
-            savings[row] += _USEFUL_SHARE / 16
-            worthwhile = False
+def is_worthwhile(savings: Span, vocabulary: int) -> bool:
+    """Whether to shortlist this step. While ceilings rule out too few tokens, they are only tried now and then."""
+    worthwhile, useful = savings[0] >= 0, int(_USEFUL_SHARE * vocabulary)
+    savings[0] = min(savings[0] + (useful if worthwhile else useful // 16), vocabulary)
     return worthwhile
 
 
@@ -158,19 +157,25 @@ def _compute(head: Copies, inputs: Activations, place: int, tokens: Span, count:
         store(out + index, fma(sums, head.scale[token], head.bias[token]))
 
 
-def compute_shortlist(arguments: Arguments, first: int, count: int, first_row: int, end_row: int, thread: int) -> None:
+def set_bars(arguments: Arguments, first: int, count: int, first_row: int, end_row: int, thread: int) -> None:
     """Its columns are the rows, since a thread prepares all of those or none."""
     a = arguments[0]
     values, tokens = own_scratch(a.values, thread), own_scratch(a.tokens, thread)
     for row in range(first_row, min(end_row, count)):
-        logits, place = a.logits + row * a.stride, place_of(a.inputs, first, thread) + row
         wanted = np.int64(tokens_wanted(a.settings[a.rows[row].slot]))
         # The k-th best of a few likely tokens is no more than the k-th best of all.
-        found = select_top(logits, a.size, 2 * wanted + 8, values, tokens)
-        _compute(a.head, a.inputs, place, tokens, found, values)
-        bar = threshold(values, whole_blocks(np.int64(found)), wanted)
-        found = tokens_reaching(logits, a.size, bar, values, tokens)
-        _compute(a.head, a.inputs, place, tokens, found, values)
+        found = select_top(a.logits + row * a.stride, a.size, 2 * wanted + 8, values, tokens)
+        _compute(a.head, a.inputs, place_of(a.inputs, first, thread) + row, tokens, found, values)
+        a.bars[row] = threshold(values, whole_blocks(np.int64(found)), wanted)
+
+
+def compute_shortlist(arguments: Arguments, first: int, count: int, first_block: int, end: int, thread: int) -> None:
+    a = arguments[0]
+    values, tokens = own_scratch(a.values, thread), own_scratch(a.tokens, thread)
+    for row in range(count):
+        logits = a.logits + row * a.stride
+        found = tokens_reaching(logits, first_block * BLOCK, end * BLOCK, a.bars[row], values, tokens)
+        _compute(a.head, a.inputs, place_of(a.inputs, first, thread) + row, tokens, found, values)
         for index in range(found):
             logits[tokens[index]] = values[index]
-        a.savings[row] = min(a.savings[row] + _USEFUL_SHARE - found / a.size, 1)
+        atomic_add(a.savings, -found)

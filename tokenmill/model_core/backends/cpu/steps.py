@@ -9,7 +9,7 @@ from tokenmill.model_core.backends.cpu.attention import SEGMENT, SHARED_ROWS
 from tokenmill.model_core.backends.cpu.compiler import Arguments, inlined, subroutine
 from tokenmill.model_core.backends.cpu.heads import STRETCH_ROWS
 from tokenmill.model_core.backends.cpu.jobs import plan_jobs
-from tokenmill.model_core.backends.cpu.shortlist import is_worthwhile, tokens_wanted
+from tokenmill.model_core.backends.cpu.shortlist import MOST_ROWS, is_worthwhile, tokens_wanted
 from tokenmill.model_core.backends.cpu.spans import Span, length
 from tokenmill.model_core.backends.cpu.system import atomic_read, nanoseconds
 from tokenmill.model_core.backends.cpu.team import adopt_jobs, run_step
@@ -40,6 +40,7 @@ class Loop(NamedTuple):
     guessers: Span  # for each slot; empty without speculation
     drafted: Span  # for each entry
     savings: Span  # of shortlists; empty without them
+    vocabulary: int
     row_share: float  # what one more row adds to the time of a one-row step
 
 
@@ -61,10 +62,10 @@ def _add_rows(a: Loop, slot: int, begin: int, end: int, first_sampled: int) -> N
 
 @inlined
 def _can_shortlist(a: Loop) -> bool:
-    suits = 0 < a.counts[OUTPUT_ROWS] <= length(a.savings)
+    suits = 0 < a.counts[OUTPUT_ROWS] <= length(a.savings) * MOST_ROWS
     for row in range(a.counts[OUTPUT_ROWS] * suits):
         suits &= tokens_wanted(a.settings[a.rows[row].slot]) > 0
-    return suits and is_worthwhile(a.savings)
+    return suits and is_worthwhile(a.savings, a.vocabulary)
 
 
 @inlined
