@@ -1,6 +1,7 @@
 """Containers: CPU quotas, memory limits and where compiled code goes."""
 
 import os
+import random
 import shutil
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import pytest
 
 import tokenmill
 from tokenmill.model_core.backends.cpu.machine import default_threads, memory_bytes
+from tokenmill.model_core.backends.cpu.splitting import Split, Splitting
 
 CPU_FOLDER = "tokenmill/model_core/backends/cpu"
 
@@ -49,6 +51,20 @@ def system_with(root, files):
 def test_threads_follow_the_quota_with_16_cores_visible(tmp_path, monkeypatch, files, threads):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)), raising=False)
     assert default_threads(system_with(tmp_path, files)) == threads
+
+
+@pytest.mark.parametrize(
+    ("best", "cores"), [(Split(8, 150), 8), (Split(8, 2400), 8), (Split(4, 150), 4)], ids=["near", "far", "crowded"]
+)
+def test_splitting_finds_the_fastest_way_and_leaves_it_when_that_changes(best, cores):
+    splitting, noise = Splitting(8), random.Random(0)
+    for fastest, free in ((best, cores), (Split(8, 150), 8)):
+        chosen = []
+        for _ in range(600):
+            chosen.append(splitting.choose())
+            seconds = (1 if chosen[-1] == fastest else 1.3) * noise.uniform(1, 1.2)
+            splitting.record(seconds, min(chosen[-1].threads, free))
+        assert chosen[300:].count(fastest) > 280
 
 
 def test_memory_follows_the_limit(tmp_path):

@@ -9,7 +9,7 @@ PAGE_SIZE = 32
 MAX_TOP_LOGPROBS = 20
 MAX_BIASES = 1024
 MAX_STOP_TOKENS = 64
-MAX_RUN_TOKENS = 64  # no sequence gains more in one run
+MAX_RUN_TOKENS = 128  # no sequence gains more in one run
 
 Precision = Literal["fp32", "int8", "bf16"]
 
@@ -74,6 +74,7 @@ class Slots:
         self.tokens = np.zeros((count, context + 1), np.int32)
         self.pages = np.zeros((count, pages_for(context)), np.int32)
         self.masks = np.zeros((count, -(-vocab_size // 32)), np.int32)  # read where `constrained` is set
+        self.watched = np.zeros(count, np.int8)  # whether its reader may end it at any token, which a long run delays
         self.has_news = np.zeros(1, np.int64)  # set from any thread, to ask that the run end soon
 
 

@@ -134,6 +134,7 @@ class Scheduler:
         sequence.computed = len(sequence.pages) * PAGE_SIZE
         self._reserve(sequence, min(len(window), self._backend.context))
         write_settings(self._slots.settings, sequence, self._token_count, next(self._admissions))
+        self._slots.watched[sequence.slot] = sequence.request.watched
         if not sequence.started_at:
             sequence.started_at = time.perf_counter()
             sequence.cached_tokens = sequence.computed

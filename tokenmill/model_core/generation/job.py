@@ -1,7 +1,7 @@
 """A caller's options, checked and tokenized, ready to start."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from tokenmill.model_core.backends.protocol import MAX_BIASES
@@ -29,9 +29,10 @@ class Job:
     def start(self, listener: Listener) -> list[Reply]:
         samples = len(self.requests) // len(self.prompts)
         reader = self.call_reader
+        requests = [replace(request, watched=True) for request in self.requests] if self.style.stops else self.requests
         return [
             Reply(self.runtime, at, sequence, self.prompts[at // samples], self.style, reader() if reader else None)
-            for at, sequence in enumerate(self.runtime.engine.submit(self.requests, listener))
+            for at, sequence in enumerate(self.runtime.engine.submit(requests, listener))
         ]
 
 

@@ -94,7 +94,7 @@ class Reply:
         if self._echo_due:
             self._echo_prompt()
 
-        pieces = [self._pieces[token] for token in tokens]
+        pieces = list(map(self._pieces.__getitem__, tokens))
         if tokens and tokens[-1] in sequence.stop_tokens:
             pieces[-1] = b""
         if self._at_start and tokens:

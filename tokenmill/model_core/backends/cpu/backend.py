@@ -19,7 +19,6 @@ from tokenmill.model_core.config import TransformerConfig
 from tokenmill.model_core.errors import InputError
 
 _STEP_TOKENS = 384
-_RUN_SECONDS = 0.004  # between one chunk of a stream and the next; a screen is redrawn every 8 or 16 ms
 # Unless the user has set memory aside for it, the prefix cache stays within both of these.
 _IDLE_BYTES = 160 << 20
 _IDLE_CONTEXTS = 16
@@ -63,6 +62,7 @@ class CpuBackend:
             settings=self.slots.settings,
             tokens=self.slots.tokens,
             tokens_per_slot=self.slots.tokens.shape[1],
+            watched=self.slots.watched,
             has_news=self.slots.has_news,
             chosen=buffers.chosen,
             scores=buffers.scores,
@@ -75,21 +75,20 @@ class CpuBackend:
             row_share=0.6 if buffers.fits_in_cache else 0.1,
         )
         self._run_steps = Call(steps.run_steps, self._loop)
-        self._splitting = Splitting()
+        self._splittings = [Splitting(self.threads) for _ in range(options.max_running.bit_length() + 1)]
         TEAM.grow_to(self.threads)
 
     def run(self, entries: np.ndarray) -> tuple[int, np.ndarray]:
         loop, count = self._loop, len(entries)
         loop.entries[:count] = entries
-        overhead = self._splitting.choose(count)
+        splitting = self._splittings[count.bit_length()]
         with TEAM.turn() as waited:
-            began = time.perf_counter()
+            began, used = time.perf_counter(), time.process_time()
             # A small model may take as long as the step that it just waited for, so that it is not starved.
-            allowed = max(_RUN_SECONDS, min(waited, TEAM.step_seconds))
-            self._run_steps(int(1e9 * allowed), count, overhead)
-            step_count = int(loop.counts[steps.STEPS])
-            TEAM.step_seconds = step_seconds = (time.perf_counter() - began) / step_count
+            self._run_steps(int(1e9 * min(waited, TEAM.step_seconds)), count, *splitting.choose())
+            seconds, step_count = time.perf_counter() - began, int(loop.counts[steps.STEPS])
+            TEAM.step_seconds = seconds / step_count
         entries["produced"] = loop.entries["produced"][:count]
-        if step_count > 1:  # longer steps gain from every thread, however far away it is
-            self._splitting.record(count, overhead, step_seconds)
+        if step_count > 1:
+            splitting.record(seconds / (step_count * count), (time.process_time() - used) / seconds)
         return step_count, loop.log[: loop.counts[steps.LOGGED]].copy()

@@ -1,30 +1,50 @@
-"""Learns whether microsecond operations are worth splitting among threads.
+"""Learns how eagerly to split a decoding step among threads.
 
-They are when the cores share a cache and are otherwise idle. In a virtual machine both change by the minute.
+Microsecond operations are worth splitting when the cores share a cache, and no operation is worth a thread that has
+no core. In a virtual machine both change by the minute.
 """
 
-from collections import defaultdict
+from typing import NamedTuple
 
 from tokenmill.model_core.backends.cpu.jobs import LEAST_OVERHEAD
 
-# The nanoseconds that a thread is taken to add to an operation.
-_EAGER, _SPARING = LEAST_OVERHEAD, 16 * LEAST_OVERHEAD
-_TRY_THE_OTHER_EVERY = 24
+_TRIAL_EVERY = 23  # prime, so that trials do not always fall on the same part of a reply
+_CROWDED_BELOW = 0.7  # of the threads' time is spent on a core
+_WORTH_A_CHANGE = 1.03
+
+
+class Split(NamedTuple):
+    threads: int
+    overhead: int  # the nanoseconds that a thread is taken to add to an operation
 
 
 class Splitting:
-    def __init__(self) -> None:
+    """For batches of about one size. Now and then a run tries the rival, which takes over if it proves faster."""
+
+    def __init__(self, threads: int) -> None:
+        self._eager = Split(threads, LEAST_OVERHEAD)
+        self._sparing = Split(threads, 16 * LEAST_OVERHEAD)
+        self._crowded = Split(max(threads // 2, 1), LEAST_OVERHEAD)
+        self._usual, self._rival = self._eager, self._sparing
         self._runs = 0
-        # By the magnitude of the batch: seconds for a step, for each sequence in it.
-        self._seconds: defaultdict[int, dict[int, float]] = defaultdict(lambda: {_EAGER: 0.0, _SPARING: 0.0})
+        self._seconds = 0.0  # of the usual split's latest runs, for each position
+        self._rival_speed = 1.0
+        self._time_on_core = 1.0
 
-    def choose(self, sequences: int) -> int:
-        self._runs += 1
-        seconds, exploring = self._seconds[sequences.bit_length()], self._runs % _TRY_THE_OTHER_EVERY == 0
-        return _SPARING if (seconds[_SPARING] < seconds[_EAGER]) != exploring else _EAGER
+    def choose(self) -> Split:
+        return self._rival if self._runs == _TRIAL_EVERY else self._usual
 
-    def record(self, sequences: int, overhead: int, step_seconds: float) -> None:
-        seconds, latest = self._seconds[sequences.bit_length()], step_seconds / sequences
-        known = seconds[overhead] or latest
+    def record(self, seconds: float, busy_cores: float) -> None:
+        """The time for each position in the run that was chosen last, and how many cores the process had meanwhile."""
+        if self._runs < _TRIAL_EVERY:
+            self._runs += 1
+            self._seconds += (seconds - self._seconds) / min(self._runs, 4)
+            if self._usual is self._eager:
+                self._time_on_core += (busy_cores / self._eager.threads - self._time_on_core) / 8
+                self._rival = self._crowded if self._time_on_core < _CROWDED_BELOW else self._sparing
+            return
+        self._runs = 0
         # One run that was descheduled must not decide.
-        seconds[overhead] = 0.75 * known + 0.25 * min(latest, 1.5 * known)
+        self._rival_speed += (min(max(self._seconds / seconds, 0.75), 1.25) - self._rival_speed) / 3
+        if self._rival_speed > _WORTH_A_CHANGE:
+            self._usual, self._rival, self._rival_speed = self._rival, self._usual, 1 / self._rival_speed

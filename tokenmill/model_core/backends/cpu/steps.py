@@ -8,7 +8,7 @@ from tokenmill.model_core.backends.cpu import drafts
 from tokenmill.model_core.backends.cpu.attention import SEGMENT, SHARED_ROWS
 from tokenmill.model_core.backends.cpu.compiler import Arguments, inlined, subroutine
 from tokenmill.model_core.backends.cpu.heads import STRETCH_ROWS
-from tokenmill.model_core.backends.cpu.jobs import plan_jobs
+from tokenmill.model_core.backends.cpu.jobs import LEAST_OVERHEAD, plan_jobs
 from tokenmill.model_core.backends.cpu.shortlist import MOST_ROWS, is_worthwhile, tokens_wanted
 from tokenmill.model_core.backends.cpu.spans import Span, length
 from tokenmill.model_core.backends.cpu.system import atomic_read, nanoseconds
@@ -19,6 +19,9 @@ from tokenmill.model_core.backends.protocol import PAGE_SIZE
 ROWS, STRETCHES, OUTPUT_ROWS, ATTENDED, STEPS, LOGGED = range(6)
 # Where the program has two ways to do something, the way not taken has a count of 0.
 WHOLE_STRETCHES, WHOLE_OUTPUT_STRETCHES, SHARED_STRETCHES, HEAD_ROWS, SHORTLIST_ROWS = range(6, COUNTS := 11)
+
+_RUN_NANOSECONDS = 8_000_000  # between the chunks of a stream: one frame of a fast screen
+_WATCHED_RUN_NANOSECONDS = 1_000_000
 
 
 class Loop(NamedTuple):
@@ -33,6 +36,7 @@ class Loop(NamedTuple):
     settings: Span
     tokens: Span
     tokens_per_slot: int
+    watched: Span
     has_news: Span
     chosen: Span
     scores: Span
@@ -138,8 +142,11 @@ def _keep_tokens(a: Loop, entries: int) -> bool:
     return go_on
 
 
-def run_steps(arguments: Arguments, allowed_nanoseconds: int, entries: int, overhead: int, _: int, thread: int) -> None:
-    a = arguments[0]
+def run_steps(arguments: Arguments, least_nanoseconds: int, entries: int, threads: int, overhead: int, _: int) -> None:
+    a, allowed_nanoseconds = arguments[0], _RUN_NANOSECONDS
+    for index in range(entries):
+        if a.watched[a.entries[index].slot]:
+            allowed_nanoseconds = _WATCHED_RUN_NANOSECONDS
     a.counts[STEPS] = a.counts[LOGGED] = 0
     deadline, planned_for = 0, (0, 0, 0, 0, 0)
     while True:
@@ -149,7 +156,9 @@ def run_steps(arguments: Arguments, allowed_nanoseconds: int, entries: int, over
         pages = a.counts[ATTENDED] // (PAGE_SIZE * a.counts[ROWS])
         size = a.counts[ROWS], a.counts[WHOLE_STRETCHES], a.counts[SHARED_STRETCHES], a.counts[HEAD_ROWS], pages
         if size != planned_for:
-            planned = plan_jobs(a.jobs, a.operations, a.counts, a.counts[ATTENDED], a.threads, overhead)
+            if a.counts[ROWS] > a.counts[OUTPUT_ROWS]:  # a prompt gains from every thread, however far away it is
+                threads, overhead = a.threads, LEAST_OVERHEAD
+            planned = plan_jobs(a.jobs, a.operations, a.counts, a.counts[ATTENDED], threads, overhead)
             adopt_jobs(a.board, a.jobs, planned)
             planned_for = size
         run_step(a.board, a.jobs)
@@ -158,6 +167,6 @@ def run_steps(arguments: Arguments, allowed_nanoseconds: int, entries: int, over
             break
         # Only the steps after the first delay a token. Another is taken if at least half of it fits.
         now = nanoseconds()
-        deadline = deadline or now + allowed_nanoseconds
+        deadline = deadline or now + max(allowed_nanoseconds, least_nanoseconds)
         if now + (now - began) // 2 > deadline or atomic_read(a.has_news):
             break
