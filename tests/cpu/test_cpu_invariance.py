@@ -110,15 +110,6 @@ def test_a_decoded_token_scores_as_it_does_in_a_prompt(case):
     assert scored["logprob"][6:].tolist() == np.concatenate(decoded.scores)["logprob"].tolist()
 
 
-def test_a_run_ends_after_one_step_when_there_is_news():
-    with open_runtime(tiny_model(), speculate=False) as runtime:
-        plain, run, steps = generate(runtime, [1], seed=0, max_tokens=20).tokens, runtime.backend.run, []
-        runtime.engine.on_run = lambda _, count: steps.append(count)
-        runtime.backend.run = lambda entries: runtime.backend.slots.has_news.fill(1) or run(entries)
-        assert generate(runtime, [1], seed=0, max_tokens=20).tokens == plain
-    assert steps == [1] * 20
-
-
 @pytest.mark.parametrize("sampling", [{"temperature": 0}, {"seed": 4, "temperature": 0.3, "frequency_penalty": 0.01}])
 def test_speculation_saves_steps_and_changes_nothing(sampling):
     # With two tokens to choose from, drafts are often right and often wrong.

@@ -1,13 +1,16 @@
 """The scheduler and page accounting, against a back end whose output exposes any wrong page."""
 
+import itertools
 import queue
 import threading
 import zlib
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from tokenmill.model_core.backends.protocol import PAGE_SIZE, SCORE, Slots
+from tokenmill.model_core.engine import scheduler
 from tokenmill.model_core.engine.engine import Engine
 from tokenmill.model_core.engine.pages import PagePool
 from tokenmill.model_core.engine.request import Request, Sampling
@@ -192,6 +195,16 @@ def test_an_arrival_asks_the_back_end_to_end_its_run():
     harness.backend.run = interrupted
     harness.finish(harness.submit([1, 2], max_tokens=20, ignore_eos=True))
     assert seen[:2] == [(0, 1), (0, 0)]
+
+
+@pytest.mark.parametrize(("watched", "told"), [(False, [1, 20]), (True, list(range(1, 21)))])
+def test_tokens_that_follow_quickly_are_told_together_unless_they_are_watched(monkeypatch, watched, told):
+    monkeypatch.setattr(scheduler, "time", SimpleNamespace(perf_counter=itertools.count(1, 1e-4).__next__))
+    harness, lengths = Harness(most_steps=1), queue.SimpleQueue()
+    request = Request([1, 2], Sampling(max_tokens=20, ignore_eos=True), watched=watched)
+    harness.engine.submit([request], lambda sequences: lengths.put(len(sequences[0].tokens)))
+    assert [lengths.get(timeout=60) for _ in told] == told
+    assert harness.backend.slots.watched[0] == watched
 
 
 def test_a_full_queue_refuses_and_the_rest_finish():

@@ -65,8 +65,8 @@ class Engine:
     def submit(self, requests: Iterable[Request], listener: Listener) -> list[Sequence]:
         """Queue all of the requests or none.
 
-        After each run, `listener` is called once, on the engine's thread, with those of its sequences that gained
-        tokens or finished. It must return quickly.
+        After each run, `listener` is called once, on the engine's thread, with those of its sequences that finished
+        or gained tokens; tokens that follow others within a few milliseconds may wait a run. It must return quickly.
         """
         sequences = [self._accept(request, listener) for request in requests]
         if not (self._thread.is_alive() or self._failure):
@@ -181,13 +181,13 @@ class Engine:
             scheduler.record(entries, scores)
             if self.on_run:
                 self.on_run(sum(count + max(made - 1, 0) for _, _, count, _, _, made in entries.tolist()), steps)
-        changed, scheduler.changed = scheduler.changed, []
+        changed, scheduler.changed = scheduler.changed, {}
         with self._news:
             self._unfinished.difference_update(sequence for sequence in changed if sequence.finish_reason)
         self._tell(changed)
 
     @staticmethod
-    def _tell(sequences: list[Sequence]) -> None:
+    def _tell(sequences: Iterable[Sequence]) -> None:
         by_listener: defaultdict[Listener, list[Sequence]] = defaultdict(list)
         for sequence in sequences:
             by_listener[sequence.listener].append(sequence)

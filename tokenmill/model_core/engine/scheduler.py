@@ -11,6 +11,9 @@ from tokenmill.model_core.engine.pages import PagePool, page_key
 from tokenmill.model_core.engine.sequence import FinishReason, Sequence
 from tokenmill.model_core.engine.settings import write_settings
 
+# While other requests come and go, runs are short, and a chunk for each would cost more than its tokens.
+_LEAST_SECONDS_BETWEEN_NEWS = 0.005
+
 
 class Scheduler:
     """Not thread-safe: only the engine's thread calls it. A run is `plan`, the back end, then `record`."""
@@ -25,7 +28,7 @@ class Scheduler:
         self.pool = PagePool(backend.page_count, backend.idle_pages)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
-        self.changed: list[Sequence] = []  # those with news for their listener; the engine empties it
+        self.changed: dict[Sequence, None] = {}  # those with news for their listener; the engine empties it
 
     def plan(self) -> np.ndarray:
         """Streams first, so that prompts only ever take what they leave; then prompts, in order of arrival."""
@@ -167,14 +170,21 @@ class Scheduler:
             return self.finish(sequence, "error", error)
         if complete or len(sequence.tokens) == sequence.limit:
             return self.finish(sequence, "stop" if complete else "length")
-        self.changed.append(sequence)
+        if sequence.request.watched or sequence.last_token_at - sequence.told_at >= _LEAST_SECONDS_BETWEEN_NEWS:
+            self._report(sequence)
         if sequence.length > self._backend.context:
             # Positions shift, so the window is computed afresh; keeping half makes that one position per token.
             sequence.dropped_tokens += sequence.length - max(self._backend.context // 2, 1)
             self._evict(sequence)
             self.waiting.appendleft(sequence)
 
+    def _report(self, sequence: Sequence) -> None:
+        sequence.told_at = sequence.last_token_at
+        self.changed[sequence] = None
+
     def _evict(self, sequence: Sequence) -> None:
+        if sequence.told_at < sequence.last_token_at:  # its next token may be a long way off
+            self._report(sequence)
         self._publish(sequence, sequence.computed)
         self.pool.release(sequence.pages)
         self._free_slots.append(sequence.slot)
@@ -191,4 +201,4 @@ class Scheduler:
         sequence.finished_at = time.perf_counter()
         sequence.error = error
         sequence.finish_reason = reason
-        self.changed.append(sequence)
+        self._report(sequence)

@@ -21,7 +21,7 @@ ROWS, STRETCHES, OUTPUT_ROWS, ATTENDED, STEPS, LOGGED = range(6)
 WHOLE_STRETCHES, WHOLE_OUTPUT_STRETCHES, SHARED_STRETCHES, HEAD_ROWS, SHORTLIST_ROWS = range(6, COUNTS := 11)
 
 _RUN_NANOSECONDS = 8_000_000  # between the chunks of a stream: one frame of a fast screen
-_WATCHED_RUN_NANOSECONDS = 1_000_000
+_AWAITED_RUN_NANOSECONDS = 1_000_000  # while a new request or a stop string waits for its end
 
 
 class Loop(NamedTuple):
@@ -143,12 +143,11 @@ def _keep_tokens(a: Loop, entries: int) -> bool:
 
 
 def run_steps(arguments: Arguments, least_nanoseconds: int, entries: int, threads: int, overhead: int, _: int) -> None:
-    a, allowed_nanoseconds = arguments[0], _RUN_NANOSECONDS
+    a, awaited = arguments[0], False
     for index in range(entries):
-        if a.watched[a.entries[index].slot]:
-            allowed_nanoseconds = _WATCHED_RUN_NANOSECONDS
+        awaited |= a.watched[a.entries[index].slot] > 0
     a.counts[STEPS] = a.counts[LOGGED] = 0
-    deadline, planned_for = 0, (0, 0, 0, 0, 0)
+    first_ended, planned_for = 0, (0, 0, 0, 0, 0)
     while True:
         began = nanoseconds()
         _lay_out(a, entries)
@@ -167,6 +166,7 @@ def run_steps(arguments: Arguments, least_nanoseconds: int, entries: int, thread
             break
         # Only the steps after the first delay a token. Another is taken if at least half of it fits.
         now = nanoseconds()
-        deadline = deadline or now + max(allowed_nanoseconds, least_nanoseconds)
-        if now + (now - began) // 2 > deadline or atomic_read(a.has_news):
+        first_ended, awaited = first_ended or now, awaited or atomic_read(a.has_news) > 0
+        allowed = max(_AWAITED_RUN_NANOSECONDS if awaited else _RUN_NANOSECONDS, least_nanoseconds)
+        if now + (now - began) // 2 > first_ended + allowed:
             break
