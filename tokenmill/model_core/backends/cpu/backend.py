@@ -1,7 +1,5 @@
 """The CPU back end as the engine sees it."""
 
-import time
-
 import numpy as np
 
 from tokenmill.model_core.backends.cpu import isa, steps
@@ -83,12 +81,12 @@ class CpuBackend:
         loop.entries[:count] = entries
         splitting = self._splittings[count.bit_length()]
         with TEAM.turn() as waited:
-            began, used = time.perf_counter(), time.process_time()
             # A small model may take as long as the step that it just waited for, so that it is not starved.
             self._run_steps(int(1e9 * min(waited, TEAM.step_seconds)), count, *splitting.choose())
-            seconds, step_count = time.perf_counter() - began, int(loop.counts[steps.STEPS])
-            TEAM.step_seconds = seconds / step_count
+            counts = loop.counts.tolist()
+            step_count, elapsed = counts[steps.STEPS], max(counts[steps.ELAPSED], 1)
+            TEAM.step_seconds = 1e-9 * elapsed / step_count
         entries["produced"] = loop.entries["produced"][:count]
         if step_count > 1:
-            splitting.record(seconds / (step_count * count), (time.process_time() - used) / seconds)
-        return step_count, loop.log[: loop.counts[steps.LOGGED]].copy()
+            splitting.record(1e-9 * elapsed / (step_count * count), counts[steps.ON_CORES] / elapsed)
+        return step_count, loop.log[: counts[steps.LOGGED]].copy()

@@ -122,7 +122,9 @@ def _compile(kernel: Function, arguments: Any) -> CFunc:
 
 @cache
 def _explain_wait() -> None:
-    logger.warning("Compiling kernels for this CPU. This happens once; they are kept in %s", cache_folder())
+    logger.warning(
+        "Compiling kernels for this CPU. This happens once for each precision; they are kept in %s", cache_folder()
+    )
 
 
 @cache

@@ -1,5 +1,6 @@
 """The decoding loop: lay out rows, run the program, keep the tokens, again. Python only sees it start and end."""
 
+from time import CLOCK_PROCESS_CPUTIME_ID
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,9 +17,9 @@ from tokenmill.model_core.backends.cpu.team import adopt_jobs, run_step
 from tokenmill.model_core.backends.protocol import PAGE_SIZE
 
 # What `counts` holds. Rows that need logits come first, so the end of the program simply runs on fewer rows.
-ROWS, STRETCHES, OUTPUT_ROWS, ATTENDED, STEPS, LOGGED = range(6)
+ROWS, STRETCHES, OUTPUT_ROWS, ATTENDED, STEPS, LOGGED, ELAPSED, ON_CORES = range(8)
 # Where the program has two ways to do something, the way not taken has a count of 0.
-WHOLE_STRETCHES, WHOLE_OUTPUT_STRETCHES, SHARED_STRETCHES, HEAD_ROWS, SHORTLIST_ROWS = range(6, COUNTS := 11)
+WHOLE_STRETCHES, WHOLE_OUTPUT_STRETCHES, SHARED_STRETCHES, HEAD_ROWS, SHORTLIST_ROWS = range(8, COUNTS := 13)
 
 _RUN_NANOSECONDS = 8_000_000  # between the chunks of a stream: one frame of a fast screen
 _AWAITED_RUN_NANOSECONDS = 1_000_000  # while a new request or a stop string waits for its end
@@ -147,6 +148,8 @@ def run_steps(arguments: Arguments, least_nanoseconds: int, entries: int, thread
     for index in range(entries):
         awaited |= a.watched[a.entries[index].slot] > 0
     a.counts[STEPS] = a.counts[LOGGED] = 0
+    # Read here, because the system may switch threads on this call, and that must not happen to one with the GIL.
+    on_cores, started = nanoseconds(CLOCK_PROCESS_CPUTIME_ID), nanoseconds()
     first_ended, planned_for = 0, (0, 0, 0, 0, 0)
     while True:
         began = nanoseconds()
@@ -170,3 +173,4 @@ def run_steps(arguments: Arguments, least_nanoseconds: int, entries: int, thread
         allowed = max(_AWAITED_RUN_NANOSECONDS if awaited else _RUN_NANOSECONDS, least_nanoseconds)
         if now + (now - began) // 2 > first_ended + allowed:
             break
+    a.counts[ELAPSED], a.counts[ON_CORES] = nanoseconds() - started, nanoseconds(CLOCK_PROCESS_CPUTIME_ID) - on_cores
