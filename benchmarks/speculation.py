@@ -34,6 +34,28 @@ ORDERS = (
     "Order 1043: six linen cushions, shipped to the north warehouse on 9 March.\n"
     "Order 1044: one brass floor lamp, shipped to the station shop on 12 March.\n"
 )
+LETTER = (
+    "Dear Ms Patel, thank you for you're letter of 4 June. We has received the damaged parcel and will send a "
+    "replacement within five working days. You do not need to return the packaging. If the new item does not arrive "
+    "by the end of next week, please call our support desk and quote the reference number above."
+)
+RIVER = (
+    "The river rises in the northern hills and flows south for three hundred kilometres before it reaches the sea. "
+    "Along its banks farmers grow wheat, barley and sunflowers. In spring the melting snow often floods the lower "
+    "valley, so most villages were built on higher ground. A new bridge was opened last year."
+)
+STACK = """class Stack:
+    def __init__(self):
+        self.items = []
+
+    def push(self, item):
+        self.items.append(item)
+
+    def pop(self):
+        if not self.items:
+            raise IndexError('empty')
+        return self.items.pop()
+"""
 PROMPTS = {
     "rewriting": [
         f"Correct the spelling in this text:\n\n{NOTICE.replace('library', 'libary').replace('their', 'thier')}",
@@ -42,6 +64,14 @@ PROMPTS = {
         f"Rewrite this paragraph to be more formal:\n\n{REPORT}",
         f"Rename the variable subtotal to amount in this function:\n\n{CODE}",
         f"Add a docstring to this function:\n\n{CODE}",
+    ],
+    "rewriting, never tuned on": [
+        f"Proofread this letter:\n\n{LETTER}",
+        f"Rewrite this letter, replacing Patel with Jones:\n\n{LETTER}",
+        f"Rewrite this text in the past tense:\n\n{RIVER}",
+        f"Rewrite this text, changing kilometres to miles:\n\n{RIVER}",
+        f"Add type hints to this code:\n\n{STACK}",
+        f"Rename items to values in this class:\n\n{STACK}",
     ],
     "extraction": [
         f"{ORDERS}\nList every order above with its items and where it was shipped.",

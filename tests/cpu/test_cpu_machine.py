@@ -53,18 +53,16 @@ def test_threads_follow_the_quota_with_16_cores_visible(tmp_path, monkeypatch, f
     assert default_threads(system_with(tmp_path, files)) == threads
 
 
-@pytest.mark.parametrize(
-    ("best", "cores"), [(Split(8, 150), 8), (Split(8, 2400), 8), (Split(4, 150), 4)], ids=["near", "far", "crowded"]
-)
-def test_splitting_finds_the_fastest_way_and_leaves_it_when_that_changes(best, cores):
+def test_splitting_finds_the_fastest_way_from_any_other():
     splitting, noise = Splitting(8), random.Random(0)
-    for fastest, free in ((best, cores), (Split(8, 150), 8)):
+    near, far, crowded = Split(8, 150), Split(8, 2400), Split(4, 150)
+    for fastest in (near, far, crowded, near, crowded, far, near):
         chosen = []
-        for _ in range(600):
+        for _ in range(700):
             chosen.append(splitting.choose())
             seconds = (1 if chosen[-1] == fastest else 1.3) * noise.uniform(1, 1.2)
-            splitting.record(seconds, min(chosen[-1].threads, free))
-        assert chosen[300:].count(fastest) > 280
+            splitting.record(seconds)
+        assert chosen[400:].count(fastest) > 270
 
 
 def test_memory_follows_the_limit(tmp_path):

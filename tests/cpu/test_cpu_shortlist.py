@@ -11,6 +11,7 @@ from tokenmill.model_core.backends.cpu.backend import CpuBackend
 from tokenmill.model_core.backends.cpu.steps import SHORTLIST_ROWS
 from tokenmill.model_core.backends.protocol import BackendOptions
 from tokenmill.model_core.engine.engine import Engine
+from tokenmill.model_core.quantization import padded
 
 TOKENS = 33_000
 PROMPT = random_tokens(9)
@@ -46,6 +47,11 @@ def runtime(request, tmp_path_factory):
 
 def test_the_best_logits_are_exact_and_the_others_have_ceilings(runtime):
     check_shortlist(runtime, PROMPT, TOKENS)
+
+
+def test_the_bytes_that_bench_counts_leave_out_half_the_head(runtime):
+    read, width = runtime.backend.weight_bytes, padded(runtime.checkpoint.config.width)
+    assert read(0) == read(129) == read(50) + padded(TOKENS + 70) * width // 2
 
 
 def test_replies_are_those_of_the_whole_head(runtime):

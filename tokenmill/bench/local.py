@@ -8,6 +8,7 @@ from tokenmill.bench.decoding import compare_caching
 from tokenmill.bench.load import Target, Workload, sample_text
 from tokenmill.bench.servers import running, serve_command
 from tokenmill.model_core.backends import choose_device, open_backend
+from tokenmill.model_core.backends.cpu.backend import CpuBackend
 from tokenmill.model_core.backends.cpu.machine import default_threads
 from tokenmill.model_core.backends.protocol import BackendOptions, Precision
 from tokenmill.model_core.checkpoint import Checkpoint
@@ -46,7 +47,8 @@ def measure_model(
             options = BackendOptions(precision, threads, speculate=False)
             backend = open_backend(checkpoint, tokenizer.token_count, options, device)
             record["decoding"].append({"precision": precision, **compare_caching(backend, prompt, workload.max_tokens)})
-            weight_bytes = getattr(backend, "weight_bytes", None) if device == "cpu" else None
+            if isinstance(backend, CpuBackend):
+                weight_bytes = backend.weight_bytes(workload.top_k if workload.temperature else 1)
             del backend
         with running(serve_command(source, precision, threads, device, speculate)) as url:
             for result in load(Target(url, text=text), precision):

@@ -69,7 +69,7 @@ class Scheduler:
             if not self._reserve(sequence, end):
                 return None
             # Pages for later tokens are a luxury that must not push anyone out.
-            spare = self.pool.available > 4 * len(self.running)
+            spare = self.pool.available > pages_for(MAX_RUN_TOKENS) * len(self.running)
             if budget > 1 and spare:
                 self._reserve(sequence, end + budget - 1)
             budget = min(budget, len(sequence.pages) * PAGE_SIZE + 1 - end)

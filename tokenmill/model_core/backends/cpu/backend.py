@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tokenmill.model_core.backends.cpu import isa, steps
+from tokenmill.model_core.backends.cpu import isa, shortlist, steps
 from tokenmill.model_core.backends.cpu.buffers import Buffers
 from tokenmill.model_core.backends.cpu.compiler import Call
 from tokenmill.model_core.backends.cpu.drafts import GUESSER
@@ -43,7 +43,6 @@ class CpuBackend:
         self.busy_step_tokens = max(_BUSY_STEP_WORK // (buffers.parameters * (1 if buffers.is_int8 else 3)), 32)
         weights = WeightPacker(checkpoint, self.precision)
         self._program = Program(config, weights, buffers, self.slots, min(token_count, config.vocab_size))
-        self.weight_bytes = self._program.weight_bytes
         idle_bytes = _IDLE_BYTES - self._program.extra_bytes
         usual_idle = min(idle_bytes // self.page_bytes, _IDLE_CONTEXTS * self.slots.pages.shape[1])
         self.idle_pages = usual_idle if options.kv_bytes is None else self.page_count
@@ -76,6 +75,10 @@ class CpuBackend:
         self._splittings = [Splitting(self.threads) for _ in range(options.max_running.bit_length() + 1)]
         TEAM.grow_to(self.threads)
 
+    def weight_bytes(self, top_k: int) -> int:
+        """What one stream's step reads at the least. `top_k` is 1 for greedy, and 0 for none."""
+        return self._program.weight_bytes - self._program.spared_bytes * (0 < top_k <= shortlist.MOST_WANTED)
+
     def run(self, entries: np.ndarray) -> tuple[int, np.ndarray]:
         loop, count = self._loop, len(entries)
         loop.entries[:count] = entries
@@ -84,9 +87,9 @@ class CpuBackend:
             # A small model may take as long as the step that it just waited for, so that it is not starved.
             self._run_steps(int(1e9 * min(waited, TEAM.step_seconds)), count, *splitting.choose())
             counts = loop.counts.tolist()
-            step_count, elapsed = counts[steps.STEPS], max(counts[steps.ELAPSED], 1)
-            TEAM.step_seconds = 1e-9 * elapsed / step_count
+            step_count = counts[steps.STEPS]
+            TEAM.step_seconds = step_seconds = 1e-9 * max(counts[steps.ELAPSED], 1) / step_count
         entries["produced"] = loop.entries["produced"][:count]
-        if step_count > 1:
-            splitting.record(1e-9 * elapsed / (step_count * count), counts[steps.ON_CORES] / elapsed)
+        if not counts[steps.HAS_PROMPT]:
+            splitting.record(step_seconds / count)
         return step_count, loop.log[: counts[steps.LOGGED]].copy()

@@ -77,7 +77,7 @@ def plan_jobs(jobs: Span, operations: Span, counts: Span, attended: int, most_th
         blocks = (rows + operation.block - 1) // operation.block if operation.block else wanted
         if threads >= owners:
             blocks += -blocks % owners
-        job.rows, job.blocks = rows, min(blocks, rows)
+        job.rows, job.blocks = rows, 1 if job.prelude else min(blocks, rows)  # a prelude is for all the rows
         job.columns, job.parts = columns, min((wanted + job.blocks - 1) // job.blocks, columns)
         job.start, job.units = units, job.blocks * job.parts
         job.threads = min(threads, job.units)

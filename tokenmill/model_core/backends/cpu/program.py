@@ -31,7 +31,8 @@ class Program:
         self.weight_bytes = 0  # read in every step
         angles = rope_tables(config.rope, config.head_dim, config.context) if config.positions == "rope" else None
         self._cos, self._sin = (weights.vector(table) for table in angles or np.empty((2, 0, 0)))
-        self.savings, self.extra_bytes = np.zeros(0, np.int64), 0
+        self.savings = np.zeros(0, np.int64)
+        self.extra_bytes = self.spared_bytes = 0  # what a shortlist holds, and what it saves a step from reading
         self._head(self._forward(), token_count)
         self._sample(token_count)
         names = OPERATION.names or ()
@@ -59,7 +60,8 @@ class Program:
     def _head(self, head: Matrix, token_count: int) -> None:
         b, size, self._extent = self._buffers, head.values.nbytes, steps.HEAD_ROWS
         self._linear(head, b.residual, b.logits, matmul.STORE, norm="model.norm")
-        if b.is_int8 and max(_LEAST_HEAD_BYTES, _LEAST_HEAD_SHARE * self.weight_bytes) <= size <= _MOST_HEAD_BYTES:
+        pays = max(_LEAST_HEAD_BYTES, _LEAST_HEAD_SHARE * self.weight_bytes) <= size <= _MOST_HEAD_BYTES
+        if b.is_int8 and pays and (head.scale >= 0).all():  # a negative scale would turn a ceiling over
             self._extent = steps.SHORTLIST_ROWS
             self._shortlist(head, token_count)
         self._extent = steps.OUTPUT_ROWS
@@ -67,6 +69,7 @@ class Program:
     def _shortlist(self, head: Matrix, token_count: int) -> None:
         b, size, copies = self._buffers, head.panels * PANEL, shortlist.copy_head(head, token_count)
         self.savings, self.extra_bytes = np.zeros(1, np.int64), copies.levels.nbytes + copies.by_token.nbytes
+        self.spared_bytes = head.values.nbytes - copies.levels.nbytes
         bars = np.zeros(shortlist.MOST_ROWS, np.float32)
         for kernel, columns, costs in (
             (shortlist.write_ceilings, size // BLOCK, self._streaming(copies.levels, size // BLOCK)),

@@ -115,9 +115,22 @@ def _penalise(logits: Span, settings: Any, tokens: Span, position: int, counts: 
 
 
 @inlined
+def _has_penalty(settings: Any) -> bool:
+    return settings.repetition_penalty != 1 or settings.frequency_penalty != 0 or settings.presence_penalty != 0
+
+
+@inlined
+def tokens_wanted(settings: Any) -> int:
+    """How many of the best logits decide what `sample` gives; 0 if any might."""
+    if _has_penalty(settings) or settings.bias_count or settings.constrained or settings.logprobs >= 0:
+        return 0
+    return (settings.top_k if settings.temperature else 1) + settings.stop_count  # those may be ruled out
+
+
+@inlined
 def _choose(a: Sampler, logits: Span, slot: int, position: int, thread: int) -> int:
     settings, size = a.settings[slot], whole_blocks(a.token_count)
-    if settings.repetition_penalty != 1 or settings.frequency_penalty != 0 or settings.presence_penalty != 0:
+    if _has_penalty(settings):
         _penalise(logits, settings, a.tokens + slot * a.tokens_per_slot, position, own_scratch(a.counts, thread))
     for index in range(settings.bias_count):
         logits[settings.bias_tokens[index]] += settings.bias_values[index]

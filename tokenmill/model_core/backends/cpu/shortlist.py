@@ -8,7 +8,7 @@ Weights are rounded to 4 bits after adding noise that is known, and taken off ag
 their errors are then independent and uniform, and a logit exceeds its ceiling with a chance below exp(-8 ** 2 / 2).
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from tokenmill.model_core.backends.cpu.isa import PANEL, WEIGHT_OFFSET
 from tokenmill.model_core.backends.cpu.machine import Arena
 from tokenmill.model_core.backends.cpu.matmul import STREAM_AHEAD
 from tokenmill.model_core.backends.cpu.rows import Activations, place_of
+from tokenmill.model_core.backends.cpu.sampler import tokens_wanted
 from tokenmill.model_core.backends.cpu.selection import select_top, threshold, tokens_reaching, whole_blocks
 from tokenmill.model_core.backends.cpu.spans import CACHE_LINE, Span, prefetch
 from tokenmill.model_core.backends.cpu.system import atomic_add
@@ -27,7 +28,7 @@ from tokenmill.model_core.backends.cpu.weights import Matrix
 from tokenmill.model_core.quantization import BLOCK
 
 MOST_ROWS = 2  # with more, the whole head costs each of them little
-_MOST_WANTED = 128
+MOST_WANTED = 128
 _MARGIN = 8 / 12**0.5  # eight deviations of an error that is uniform over one level
 # The share of the vocabulary that a shortlist may hold and still save time.
 _USEFUL_SHARE = 1 / 8
@@ -71,15 +72,6 @@ def copy_head(head: Matrix, token_count: int) -> Copies:
         levels[start // PANEL : part.stop // PANEL] = words.swapaxes(1, 2)
     bias = np.where(np.arange(size) < token_count, head.bias, np.float32(-np.inf))
     return Copies(levels.view(np.int8), noise + 7, step, direction, along, by_token, head.scale, bias, depth)
-
-
-@inlined
-def tokens_wanted(settings: Any) -> int:
-    """How many of the best logits decide the choice; 0 if it takes the whole head."""
-    altered = settings.repetition_penalty != 1 or settings.frequency_penalty != 0 or settings.presence_penalty != 0
-    wanted = (settings.top_k if settings.temperature else 1) + settings.stop_count  # those may be ruled out
-    whole = altered or settings.bias_count or settings.constrained or settings.logprobs >= 0 or wanted > _MOST_WANTED
-    return 0 if whole else wanted
 
 
 class Shortlist(NamedTuple):

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from tokenmill.model_core.backends.cpu.jobs import LEAST_OVERHEAD
 
-_TRIAL_EVERY = 23  # prime, so that trials do not always fall on the same part of a reply
-_CROWDED_BELOW = 0.7  # of the threads' time is spent on a core
-_WORTH_A_CHANGE = 1.03
+# Runs before a trial of a close rival, or of a distant one. Prime, so that trials fall on every part of a reply.
+_SOON, _LATER = 13, 47
+_CLOSE, _WORTH_A_CHANGE = 0.95, 1.03
 
 
 class Split(NamedTuple):
@@ -19,32 +19,28 @@ class Split(NamedTuple):
 
 
 class Splitting:
-    """For batches of about one size. Now and then a run tries the rival, which takes over if it proves faster."""
+    """For batches of about one size. Now and then a run tries a rival, which takes over if it proves faster."""
 
     def __init__(self, threads: int) -> None:
-        self._eager = Split(threads, LEAST_OVERHEAD)
-        self._sparing = Split(threads, 16 * LEAST_OVERHEAD)
-        self._crowded = Split(max(threads // 2, 1), LEAST_OVERHEAD)
-        self._usual, self._rival = self._eager, self._sparing
-        self._runs = 0
-        self._seconds = 0.0  # of the usual split's latest runs, for each position
-        self._rival_speed = 1.0
-        self._time_on_core = 1.0
+        self._usual = Split(threads, LEAST_OVERHEAD)
+        rivals = Split(threads, 16 * LEAST_OVERHEAD), Split(max(threads // 2, 1), LEAST_OVERHEAD)
+        self._speeds = dict.fromkeys(rivals, 1.0)  # over the usual split's, in the order of their trials
+        self._runs, self._trial_at = 0, _SOON
+        self._seconds = 0.0  # of the usual split's latest runs
 
     def choose(self) -> Split:
-        return self._rival if self._runs == _TRIAL_EVERY else self._usual
+        return next(iter(self._speeds)) if self._runs == self._trial_at else self._usual
 
-    def record(self, seconds: float, busy_cores: float) -> None:
-        """The time for each position in the run that was chosen last, and how many cores the process had meanwhile."""
-        if self._runs < _TRIAL_EVERY:
+    def record(self, seconds: float) -> None:
+        """The time for a step of each sequence, in a run that went as chosen."""
+        if self._runs < self._trial_at:
             self._runs += 1
             self._seconds += (seconds - self._seconds) / min(self._runs, 4)
-            if self._usual is self._eager:
-                self._time_on_core += (busy_cores / self._eager.threads - self._time_on_core) / 8
-                self._rival = self._crowded if self._time_on_core < _CROWDED_BELOW else self._sparing
-            return
-        self._runs = 0
-        # One run that was descheduled must not decide.
-        self._rival_speed += (min(max(self._seconds / seconds, 0.75), 1.25) - self._rival_speed) / 3
-        if self._rival_speed > _WORTH_A_CHANGE:
-            self._usual, self._rival, self._rival_speed = self._rival, self._usual, 1 / self._rival_speed
+        else:
+            rival = self.choose()
+            # One run that was descheduled must not decide.
+            speed = (self._speeds.pop(rival) + min(max(self._seconds / seconds, 0.8), 1.2)) / 2
+            if speed > _WORTH_A_CHANGE:
+                self._usual, rival, speed = rival, self._usual, 1 / speed
+            self._speeds[rival] = speed
+            self._runs, self._trial_at = 0, _SOON if next(iter(self._speeds.values())) > _CLOSE else _LATER

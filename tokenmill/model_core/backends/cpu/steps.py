@@ -1,6 +1,5 @@
 """The decoding loop: lay out rows, run the program, keep the tokens, again. Python only sees it start and end."""
 
-from time import CLOCK_PROCESS_CPUTIME_ID
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,14 +9,15 @@ from tokenmill.model_core.backends.cpu.attention import SEGMENT, SHARED_ROWS
 from tokenmill.model_core.backends.cpu.compiler import Arguments, inlined, subroutine
 from tokenmill.model_core.backends.cpu.heads import STRETCH_ROWS
 from tokenmill.model_core.backends.cpu.jobs import LEAST_OVERHEAD, plan_jobs
-from tokenmill.model_core.backends.cpu.shortlist import MOST_ROWS, is_worthwhile, tokens_wanted
+from tokenmill.model_core.backends.cpu.sampler import tokens_wanted
+from tokenmill.model_core.backends.cpu.shortlist import MOST_ROWS, MOST_WANTED, is_worthwhile
 from tokenmill.model_core.backends.cpu.spans import Span, length
 from tokenmill.model_core.backends.cpu.system import atomic_read, nanoseconds
 from tokenmill.model_core.backends.cpu.team import adopt_jobs, run_step
 from tokenmill.model_core.backends.protocol import PAGE_SIZE
 
 # What `counts` holds. Rows that need logits come first, so the end of the program simply runs on fewer rows.
-ROWS, STRETCHES, OUTPUT_ROWS, ATTENDED, STEPS, LOGGED, ELAPSED, ON_CORES = range(8)
+ROWS, STRETCHES, OUTPUT_ROWS, ATTENDED, STEPS, LOGGED, ELAPSED, HAS_PROMPT = range(8)
 # Where the program has two ways to do something, the way not taken has a count of 0.
 WHOLE_STRETCHES, WHOLE_OUTPUT_STRETCHES, SHARED_STRETCHES, HEAD_ROWS, SHORTLIST_ROWS = range(8, COUNTS := 13)
 
@@ -69,7 +69,7 @@ def _add_rows(a: Loop, slot: int, begin: int, end: int, first_sampled: int) -> N
 def _can_shortlist(a: Loop) -> bool:
     suits = 0 < a.counts[OUTPUT_ROWS] <= length(a.savings) * MOST_ROWS
     for row in range(a.counts[OUTPUT_ROWS] * suits):
-        suits &= tokens_wanted(a.settings[a.rows[row].slot]) > 0
+        suits &= 0 < tokens_wanted(a.settings[a.rows[row].slot]) <= MOST_WANTED
     return suits and is_worthwhile(a.savings, a.vocabulary)
 
 
@@ -137,19 +137,22 @@ def _keep_tokens(a: Loop, entries: int) -> bool:
                 if stopped or not as_drafted:
                     break
         # A first token is sent at once.
-        go_on &= entry.count == 1 and entry.produced < entry.budget
+        go_on &= entry.count == 1 and entry.start > settings.prompt_length and entry.produced < entry.budget
         entry.count = entry.outputs = 1
         first = end
     return go_on
 
 
 def run_steps(arguments: Arguments, least_nanoseconds: int, entries: int, threads: int, overhead: int, _: int) -> None:
-    a, awaited = arguments[0], False
+    a, awaited, has_prompt = arguments[0], False, False
     for index in range(entries):
         awaited |= a.watched[a.entries[index].slot] > 0
+        has_prompt |= a.entries[index].count > 1
+    if has_prompt:  # it gains from every thread, however far away
+        threads, overhead = a.threads, LEAST_OVERHEAD
+    a.counts[HAS_PROMPT] = has_prompt
     a.counts[STEPS] = a.counts[LOGGED] = 0
-    # Read here, because the system may switch threads on this call, and that must not happen to one with the GIL.
-    on_cores, started = nanoseconds(CLOCK_PROCESS_CPUTIME_ID), nanoseconds()
+    started = nanoseconds()
     first_ended, planned_for = 0, (0, 0, 0, 0, 0)
     while True:
         began = nanoseconds()
@@ -158,8 +161,6 @@ def run_steps(arguments: Arguments, least_nanoseconds: int, entries: int, thread
         pages = a.counts[ATTENDED] // (PAGE_SIZE * a.counts[ROWS])
         size = a.counts[ROWS], a.counts[WHOLE_STRETCHES], a.counts[SHARED_STRETCHES], a.counts[HEAD_ROWS], pages
         if size != planned_for:
-            if a.counts[ROWS] > a.counts[OUTPUT_ROWS]:  # a prompt gains from every thread, however far away it is
-                threads, overhead = a.threads, LEAST_OVERHEAD
             planned = plan_jobs(a.jobs, a.operations, a.counts, a.counts[ATTENDED], threads, overhead)
             adopt_jobs(a.board, a.jobs, planned)
             planned_for = size
@@ -173,4 +174,4 @@ def run_steps(arguments: Arguments, least_nanoseconds: int, entries: int, thread
         allowed = max(_AWAITED_RUN_NANOSECONDS if awaited else _RUN_NANOSECONDS, least_nanoseconds)
         if now + (now - began) // 2 > first_ended + allowed:
             break
-    a.counts[ELAPSED], a.counts[ON_CORES] = nanoseconds() - started, nanoseconds(CLOCK_PROCESS_CPUTIME_ID) - on_cores
+    a.counts[ELAPSED] = nanoseconds() - started

@@ -62,9 +62,9 @@ def yield_core(e: Emitter) -> None:
 
 
 @primitive(types.int64)
-def nanoseconds(e: Emitter, clock_id: Value | None = None) -> Any:
+def nanoseconds(e: Emitter) -> Any:
     b, clock = e.builder, cgutils.alloca_once(e.builder, ir.ArrayType(I64, 2))
-    e.call("clock_gettime", I32, e.cast(clock_id, types.int32) if clock_id else I32(time.CLOCK_MONOTONIC), clock)
+    e.call("clock_gettime", I32, I32(time.CLOCK_MONOTONIC), clock)
     now = b.load(clock)
     return b.add(b.mul(b.extract_value(now, 0), I64(10**9)), b.extract_value(now, 1))
 

@@ -1,8 +1,8 @@
 """The threads that run a step's jobs, shared by every model in the process.
 
 Every thread walks the same list. It waits until all earlier units are done, works on its own share of the job, and
-adds that to the count. A thread that has to wait takes units from the others, so one that is late, asleep or
-descheduled holds nobody up. Passing a cache line between cores costs as much as a small unit, so while they keep in
+adds that to the count. A thread that has to wait takes units from the others, so one that is late or asleep
+holds nobody up. Passing a cache line between cores costs as much as a small unit, so while they keep in
 step, the count is the only line that they pass.
 """
 
@@ -212,13 +212,13 @@ def _help(arguments: Arguments, first: int, count: int, column: int, end: int, t
         spins, idle_since = 0, 0
         while atomic_read(own + _STEP_END) == step_end:
             spins += 1
-            _idle(spins)
             if spins == _SPINS_PER_YIELD:
                 idle_since = nanoseconds()
             elif spins % _SPINS_PER_YIELD == 0 and nanoseconds() - idle_since > _SPIN_NANOSECONDS:
                 atomic_write(own + _ASLEEP, 1)
                 acquire_lock(own[_LOCK])
-                spins = 0
+                spins = 1
+            _idle(spins)  # last, because a step may have begun by the time that this returns
         step_end = atomic_read(own + _STEP_END)
         _work(board, jobs, step_end, thread)
 
@@ -242,7 +242,7 @@ class Team:
                 python.PyThread_acquire_lock(ctypes.c_void_p(lock), 1)
                 self.board[(thread + 1) * _ROW + _LOCK] = lock
                 threading.Thread(target=helper, args=(0, 0, 0, 0, thread), name="tokenmill-cpu", daemon=True).start()
-            self._size = max(self._size, size)
+                self._size = thread + 1
 
     @contextmanager
     def turn(self) -> Iterator[float]:
