@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from contextlib import contextmanager
+from unittest.mock import patch
 
 import httpx
 import numpy as np
@@ -17,6 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.support import tiny_model
 from tokenmill.model_core.backends.protocol import BackendOptions
 from tokenmill.model_core.checkpoint import Checkpoint
+from tokenmill.model_core.engine import scheduler
 from tokenmill.model_core.saving import save_checkpoint
 from tokenmill.server.app import create_app
 from tokenmill.server.process import HttpServer, bind
@@ -159,7 +161,8 @@ def held(runtime):
     """The back end takes a step for each release of the semaphore, and runs freely again afterwards."""
     steps = threading.Semaphore(0)
     try:
-        with stepping(runtime, steps.acquire):
+        # A token may wait for the end of the next step, which here would never come.
+        with stepping(runtime, steps.acquire), patch.object(scheduler, "_LEAST_SECONDS_BETWEEN_NEWS", 0):
             yield steps
     finally:
         steps.release(10)
