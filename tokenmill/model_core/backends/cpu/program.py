@@ -89,7 +89,7 @@ class Program:
                 bars=bars,
                 savings=self.savings,
             )
-            self._add(kernel, work, block=shortlist.MOST_ROWS, columns=columns, **costs)
+            self._add(kernel, work, columns=columns, **costs)
 
     def _prepare(self, matrix: Matrix, source: np.ndarray, norm: str) -> rows.Activations:
         config, b, inputs = self._config, self._buffers, self._buffers.inputs[matrix.depth]
@@ -164,7 +164,7 @@ class Program:
         # Once the last keys and values are stored, only rows that need logits are of any further use.
         last = layer == config.layers - 1
         window, cost = config.window(layer) or config.context, config.heads * size * 3
-        for task, self._extent, columns, context_cost in (
+        for task, extent, columns, context_cost in (
             (attention.WHOLE, steps.WHOLE_OUTPUT_STRETCHES if last else steps.WHOLE_STRETCHES, config.kv_heads, cost),
             (attention.READ, steps.SHARED_STRETCHES, config.kv_heads * attention.SHARES, cost),
             (attention.MERGE, steps.SHARED_STRETCHES, config.kv_heads, cost // 256),
@@ -180,7 +180,7 @@ class Program:
                 out=b.attended,
                 out_stride=b.attended.shape[1],
             )
-            self._add(attention.attend, reading, columns=columns, context_cost=context_cost)
+            self._add(attention.attend, reading, extent=extent, columns=columns, context_cost=context_cost)
         self._extent = steps.OUTPUT_ROWS if last else steps.ROWS
 
     def _sample(self, token_count: int) -> None:

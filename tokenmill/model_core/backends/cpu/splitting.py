@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tokenmill.model_core.backends.cpu.jobs import LEAST_OVERHEAD
 
-# Runs before a trial of a close rival, or of a distant one. Prime, so that trials fall on every part of a reply.
+# Runs before a trial of a close rival, or of a distant one.
 _SOON, _LATER = 13, 47
 _CLOSE, _WORTH_A_CHANGE = 0.95, 1.03
 
